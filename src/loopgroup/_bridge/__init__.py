@@ -1,0 +1,1 @@
+"""Results crossing threads: hosts, waiters and futures."""

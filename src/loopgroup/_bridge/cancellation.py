@@ -1,0 +1,209 @@
+"""What happens to work on a loop when the task waiting for it is cancelled.
+
+There are two kinds of cancellation. A cancel scope (trio's or anyio's) fires again at
+every checkpoint, so it is safe to return a result instead. Task.cancel() and Ctrl-C fire
+once, so they are held while the work ends and then raised.
+"""
+
+import asyncio
+import concurrent.futures
+import sys
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
+
+import anyio
+import outcome
+import trio
+
+from .._anyio_private import is_scope_cancellation
+from .waiter import Waiter, in_trio
+
+# How work ended. None means that it was cancelled.
+Ending: TypeAlias = "outcome.Value[Any] | outcome.Error | None"
+
+CANCELLATIONS = (trio.Cancelled, asyncio.CancelledError)
+INTERRUPTIONS = (*CANCELLATIONS, KeyboardInterrupt)
+
+_ABANDONED = "loopgroup: a second Ctrl-C ended the wait for work that is still running"
+
+
+class Work(Protocol):
+    def request_cancel(self) -> None: ...
+
+    def take_ending(self) -> Ending: ...
+
+
+def contains(error: BaseException | None, test: Callable[[BaseException], bool]) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return error.subgroup(test) is not None
+    return error is not None and test(error)
+
+
+def _was_abandoned(error: BaseException) -> bool:
+    return _ABANDONED in getattr(error, "__notes__", ())
+
+
+def is_ctrl_c(error: BaseException | None) -> bool:
+    return contains(error, lambda leaf: isinstance(leaf, KeyboardInterrupt))
+
+
+def must_not_wait(error: BaseException | None) -> bool:
+    """Whether a block that is being left with this error has to go at once."""
+    return isinstance(error, GeneratorExit) or contains(error, _was_abandoned)
+
+
+def mark_abandoned(error: BaseException) -> None:
+    """Tell the user, and the enclosing blocks, that work was left behind."""
+    error.add_note(_ABANDONED)
+
+
+def cancel_requests() -> int:
+    task = None if in_trio() else asyncio.current_task()
+    return task.cancelling() if task else 0
+
+
+def fires_once(error: BaseException, requests_before: int) -> bool:
+    if isinstance(error, asyncio.CancelledError):
+        # asyncio merges a Task.cancel() into a scope's cancellation that is already on
+        # its way; only the count shows that there were two.
+        return not is_scope_cancellation(error) or cancel_requests() > requests_before + 1
+    return isinstance(error, KeyboardInterrupt)
+
+
+@trio.lowlevel.enable_ki_protection
+async def wait_regardless(waiter: Waiter, cause: BaseException | None) -> BaseException | None:
+    """Wait out the clean-up that `cause` began. Return any one-time cancellation met."""
+    held: BaseException | None = None
+    abandoned = False
+
+    def look_for_second_ctrl_c() -> None:
+        # asyncio.Runner turns the first Ctrl-C into Task.cancel(). The second escapes the
+        # loop, and Runner cancels every task again while handling it. Only a plain
+        # callback can see that, since a task has exceptions of its own.
+        nonlocal abandoned
+        if isinstance(sys.exception(), KeyboardInterrupt) and not waiter.woken:
+            abandoned = True
+            waiter.resume()
+
+    with anyio.CancelScope(shield=True):
+        while not waiter.woken:
+            try:
+                await waiter.wait()
+            except KeyboardInterrupt as interrupt:
+                if is_ctrl_c(cause) or is_ctrl_c(held):
+                    mark_abandoned(interrupt)
+                    raise
+                held = interrupt
+            except asyncio.CancelledError as cancellation:
+                held = cancellation
+                asyncio.get_running_loop().call_soon(look_for_second_ctrl_c)
+    if abandoned and held is not None:
+        mark_abandoned(held)
+        raise held
+    return held
+
+
+def arm_again(held: BaseException, error: BaseException) -> None:
+    """Keep a one-time cancellation alive although `error` is about to be raised."""
+    if isinstance(held, KeyboardInterrupt):
+        raise held from error
+    task = asyncio.current_task()
+    assert task is not None
+    requests = task.cancelling()
+
+    def cancel_unless_withdrawn() -> None:
+        # By now the error may have left an asyncio.timeout block, which took its request
+        # back. Cancelling at once would hit the code after that block.
+        if requests and task.cancelling() >= requests:
+            task.uncancel()
+            task.cancel(*held.args[:1])
+
+    task.get_loop().call_soon(cancel_unless_withdrawn)
+
+
+@trio.lowlevel.enable_ki_protection
+async def wait_for(
+    work: Work,
+    waiter: Waiter,
+    *,
+    abandon: Callable[[], None] | None = None,
+    discard: Callable[[Any], concurrent.futures.Future[None] | None] | None = None,
+) -> Any:
+    """Return the result of `work`, which wakes `waiter` when it has ended.
+
+    With `abandon`, a cancellation calls that and does not wait. `discard` is given a
+    result that has to be dropped, and may return a future to wait for.
+    """
+    requests = cancel_requests()
+    try:
+        await waiter.wait()
+    except INTERRUPTIONS as interruption:
+        once = fires_once(interruption, requests)
+        work.request_cancel()
+        if abandon is not None:
+            abandon()
+            raise
+        held = await wait_regardless(waiter, interruption)
+        if once and not is_ctrl_c(held):
+            held = interruption
+        ending = work.take_ending()
+        if isinstance(ending, outcome.Error):
+            if held is not None:
+                arm_again(held, ending.error)
+        elif ending is None or held is not None:
+            if ending is not None and discard is not None and (gone := discard(ending.value)):
+                waiter = Waiter()
+                gone.add_done_callback(waiter.wake)
+                await wait_regardless(waiter, held)
+            if held is None or held is interruption:
+                raise
+            raise held from None
+    except GeneratorExit:
+        work.request_cancel()
+        raise
+    else:
+        ending = work.take_ending()
+    if ending is None:
+        raise concurrent.futures.CancelledError("the work was cancelled on its loop")
+    return ending.unwrap()
+
+
+@trio.lowlevel.enable_ki_protection
+async def leave_block(
+    waiter: Waiter,
+    error: BaseException | None,
+    cancel: Callable[[], None],
+    find_failure: Callable[[], BaseException | None],
+) -> None:
+    """The `__aexit__` of a block that owns work on the loops, and is left with `error`.
+
+    An error or a cancellation calls `cancel`. Either way it waits for `waiter`, and then
+    raises what `find_failure` gives, or else a cancellation that arrived meanwhile.
+    """
+    requests = cancel_requests()
+    cause = error
+    if error is None:
+        try:
+            await waiter.wait()
+        except (*INTERRUPTIONS, GeneratorExit) as interruption:
+            cause = interruption
+    held = one_time = None
+    if cause is not None:
+        one_time = cause if fires_once(cause, requests) else None
+        cancel()
+        if not must_not_wait(cause):
+            held = await wait_regardless(waiter, cause)
+    if waiter.woken:
+        failure = find_failure()
+        if failure is None and not isinstance(error, INTERRUPTIONS):
+            failure = error
+        if failure is not None:
+            if pending := held or one_time:
+                arm_again(pending, failure)
+            if failure is not error:
+                raise failure
+            return
+    if held is not None:
+        raise held
+    if cause is not None and cause is not error:
+        raise cause

@@ -1,0 +1,142 @@
+"""Park a trio or asyncio task until any thread wakes it."""
+
+from __future__ import annotations
+
+import threading
+import types
+import weakref
+from asyncio import Future, get_running_loop
+from collections.abc import Awaitable, Generator
+from contextvars import Context
+from threading import get_ident
+from typing import Any
+
+from sniffio import thread_local as running_library
+from trio.lowlevel import Abort, current_task, current_trio_token, reschedule, wait_task_rescheduled
+from trio.lowlevel import checkpoint as trio_checkpoint
+
+
+class Host:
+    """One trio run or asyncio loop, as other threads reach it."""
+
+    __slots__ = ("_due", "_lock", "is_trio", "thread_id", "token")
+
+    def __init__(self, token: Any, is_trio: bool) -> None:
+        # Weak, or the per-thread cache would keep a finished run alive.
+        self.token = weakref.ref(token)
+        self.is_trio = is_trio
+        self.thread_id = get_ident()
+        # Reentrant, because a signal handler or a finalizer may post in mid-post.
+        self._lock = threading.RLock()
+        # Any thread, holding _lock.
+        self._due: list[Waiter] = []
+
+    def post(self, waiter: Waiter) -> None:
+        with self._lock:
+            first = not self._due
+            self._due.append(waiter)
+        # Each post writes to the socket that also carries the host's signals, so
+        # everything that arrives before the host looks shares the first one.
+        token = self.token() if first else None
+        if token is None:
+            return
+        try:
+            if self.is_trio:
+                token.run_sync_soon(self._deliver)
+            else:
+                token.call_soon_threadsafe(self._deliver, context=Context())
+        except RuntimeError:
+            pass  # The host has ended, and its waiters with it.
+
+    def _deliver(self) -> None:
+        with self._lock:
+            due, self._due = self._due, []
+        for waiter in due:
+            waiter.resume()
+
+
+class _Hosts(threading.local):
+    # Two, because a thread with a trio guest runs both libraries.
+    trio: Host | None = None
+    asyncio: Host | None = None
+
+
+_hosts = _Hosts()
+
+
+def in_trio() -> bool:
+    return running_library.name == "trio"
+
+
+def _current_host() -> Host:
+    token: object
+    if in_trio():
+        token = current_trio_token()
+        host = _hosts.trio
+        if host is None or host.token() is not token:
+            host = _hosts.trio = Host(token, True)
+    else:
+        token = get_running_loop()
+        host = _hosts.asyncio
+        if host is None or host.token() is not token:
+            host = _hosts.asyncio = Host(token, False)
+    return host
+
+
+@types.coroutine
+def _yield_to_asyncio() -> Generator[None, None, None]:
+    yield
+
+
+def checkpoint() -> Awaitable[None]:
+    """What anyio.lowlevel.checkpoint() does, without its backend lookup."""
+    return trio_checkpoint() if in_trio() else _yield_to_asyncio()
+
+
+class Waiter:
+    """A one-shot signal to the task that made it. A cancelled wait may be repeated."""
+
+    __slots__ = ("_host", "_parked", "woken")
+
+    def __init__(self) -> None:
+        self._host = _current_host()
+        # The waiting task's thread only.
+        self._parked: Any = None
+        self.woken = False
+
+    def wait(self) -> Awaitable[Any]:
+        if self.woken:
+            return checkpoint()
+        if self._host.is_trio:
+            self._parked = current_task()
+            return wait_task_rescheduled(self._abort)
+        future: Future[None] = Future()
+        self._parked = future
+        return future
+
+    def wake(self, _cause: object = None) -> None:
+        """From any thread. It ignores its argument, so that it can be a done callback."""
+        self._host.post(self)
+
+    def wake_from(self, loop_thread_id: int) -> None:
+        """Like wake(), from a loop's own callback: no detour if the task is on that loop."""
+        if loop_thread_id == self._host.thread_id:
+            self.resume()
+        else:
+            self._host.post(self)
+
+    def resume(self) -> None:
+        """The waiting task's thread only."""
+        self.woken = True
+        parked = self._parked
+        if parked is None:
+            return
+        self._parked = None
+        if self._host.is_trio:
+            reschedule(parked)
+        elif not parked.done():
+            parked.set_result(None)
+
+    def _abort(self, _raise_cancel: object) -> Abort:
+        self._parked = None
+        return Abort.SUCCEEDED

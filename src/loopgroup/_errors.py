@@ -1,0 +1,37 @@
+"""The exceptions that loopgroup raises, and the logger for those nobody catches."""
+
+import logging
+
+logger = logging.getLogger("loopgroup")
+
+
+class LoopClosedError(RuntimeError):
+    """The loop takes no more work: it has stopped or crashed, or this is a forked child."""
+
+
+class QueueFullError(RuntimeError):
+    """The loop already holds `max_pending` unstarted jobs."""
+
+
+class DeadlockError(RuntimeError):
+    """A blocking call was made on a loop that it would have to wait for."""
+
+
+class WrongThreadError(RuntimeError):
+    """Something that belongs to one loop's thread was used from another thread."""
+
+
+class PeerError(Exception):
+    """The other end of a connection misbehaved.
+
+    It ends that connection, and never the service. Raise it, or a subclass, from your
+    own handlers and decoders for input that breaks your protocol.
+    """
+
+
+class FrameTooLongError(PeerError):
+    """The peer sent, or announced, a frame past the decoder's limit."""
+
+
+class CorruptFrameError(PeerError):
+    """The peer sent bytes that cannot be a frame."""

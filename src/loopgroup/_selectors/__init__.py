@@ -1,0 +1,1 @@
+"""System calls for one turn: send, wait, read."""

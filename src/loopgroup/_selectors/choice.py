@@ -1,0 +1,50 @@
+"""Turn the `selector` option into a function that opens one."""
+
+import selectors
+from collections.abc import Callable
+from typing import TypeAlias
+
+from .contract import READ_LIMIT, TURN_READ_LIMIT, Selector
+from .portable import PortableSelector
+
+try:
+    from ._epoll import Epoll
+except ImportError:
+    HAS_NATIVE = False
+else:
+    HAS_NATIVE = True
+
+SelectorOption: TypeAlias = str | Callable[[], selectors.BaseSelector]
+
+_STANDARD = {"portable": "DefaultSelector", "poll": "PollSelector", "select": "SelectSelector"}
+
+
+def selector_opener(option: SelectorOption) -> Callable[[], Selector]:
+    if callable(option):
+        factory = option
+        return lambda: _wrap_custom(factory())
+    if option == "auto":
+        option = "epoll" if HAS_NATIVE else "portable"
+    if option == "epoll":
+        if not HAS_NATIVE:
+            raise ValueError(
+                "the native epoll selector is not built: it needs Linux, and a C compiler "
+                "when loopgroup is installed; use selector='auto' or 'portable'"
+            )
+        return lambda: Epoll(READ_LIMIT, TURN_READ_LIMIT)
+    if option not in _STANDARD or not hasattr(selectors, _STANDARD[option]):
+        raise ValueError(
+            f"no selector {option!r} on this system: use 'auto', 'epoll', 'portable', 'poll', "
+            "'select', or a function that returns a selectors.BaseSelector"
+        )
+    name = option
+    return lambda: PortableSelector(name, getattr(selectors, _STANDARD[name])())
+
+
+def _wrap_custom(selector: object) -> Selector:
+    if not isinstance(selector, selectors.BaseSelector):
+        raise TypeError(
+            f"the selector function returned {type(selector).__name__}: "
+            "return a new selectors.BaseSelector each time it is called"
+        )
+    return PortableSelector(type(selector).__name__, selector)

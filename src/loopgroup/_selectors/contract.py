@@ -1,0 +1,53 @@
+"""What a turn needs from a selector."""
+
+from socket import socket
+from typing import Protocol, TypeAlias
+
+# Interest in a descriptor. The native selector uses the same values.
+READ = 1
+WRITE = 2
+# With READ, on a stream socket: do not just report that it is readable, read it.
+RECEIVE = 4
+
+# The most that one socket gives in one turn, so that a busy peer cannot starve others.
+READ_LIMIT = 256 * 1024
+# The most that all sockets together give in one turn.
+TURN_READ_LIMIT = 4 * 1024 * 1024
+
+Payload: TypeAlias = bytes | memoryview
+
+# Descriptors and findings, alternating. A finding is the bytes received (empty at EOF),
+# a mask of READ and WRITE, or a negated errno.
+Events: TypeAlias = list[int | bytes]
+
+
+class Selector(Protocol):
+    """Everything but wake() belongs to the loop's thread."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def waited(self) -> float:
+        """Seconds that the last exchange() spent waiting, as opposed to working."""
+
+    def watch(self, fd: int, before: int, interest: int, sock: socket | None, /) -> None:
+        """Change the interest in `fd`; 0 is none. RECEIVE needs `sock`."""
+
+    def send(self, socks: list[socket], payloads: list[Payload], sent: list[int], /) -> None:
+        """Try each payload once. Append the count sent, or a negated errno, to `sent`."""
+
+    def exchange(
+        self,
+        socks: list[socket],
+        payloads: list[Payload],
+        sent: list[int],
+        timeout: float | None,
+        /,
+    ) -> Events:
+        """send(), then wait, then read. It does not wait if a send fell short."""
+
+    def wake(self) -> None:
+        """End the current wait, or else the next. The caller keeps close() away."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,96 @@
+"""The selector contract on the standard library's selectors, one call at a time."""
+
+import contextlib
+import errno
+import selectors
+import socket
+import time
+
+from .contract import READ, READ_LIMIT, RECEIVE, TURN_READ_LIMIT, WRITE, Events, Payload
+
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+
+
+def send_once(sock: socket.socket, payload: Payload) -> int:
+    """The count of bytes that the kernel took, or a negated errno."""
+    try:
+        return sock.send(payload, _NO_SIGNAL)
+    except (BlockingIOError, InterruptedError):
+        return 0
+    except OSError as error:
+        return -(error.errno or errno.EIO)
+
+
+def receive_once(sock: socket.socket, limit: int) -> bytes | int | None:
+    """The bytes read, a negated errno, or None if there is nothing yet."""
+    try:
+        return sock.recv(limit)
+    except (BlockingIOError, InterruptedError):
+        return None
+    except OSError as error:
+        return -(error.errno or errno.EIO)
+
+
+class PortableSelector:
+    def __init__(self, name: str, selector: selectors.BaseSelector) -> None:
+        self.name = name
+        self.waited = 0.0  # Loop thread only.
+        self._selector = selector
+        with contextlib.ExitStack() as resources:
+            resources.callback(selector.close)
+            self._bell, self._bell_push = socket.socketpair()
+            for end in (self._bell, self._bell_push):
+                resources.enter_context(end).setblocking(False)
+            selector.register(self._bell.fileno(), READ, self._bell)
+            self._resources = resources.pop_all()
+
+    def watch(self, fd: int, before: int, interest: int, sock: socket.socket | None) -> None:
+        events = interest & (READ | WRITE)
+        receiver = sock if interest & RECEIVE else None
+        if not before:
+            self._selector.register(fd, events, receiver)
+        elif interest:
+            self._selector.modify(fd, events, receiver)
+        else:
+            # A modify() that failed has already dropped the key.
+            with contextlib.suppress(KeyError):
+                self._selector.unregister(fd)
+
+    def send(self, socks: list[socket.socket], payloads: list[Payload], sent: list[int]) -> None:
+        sent.extend(map(send_once, socks, payloads))
+
+    def exchange(
+        self,
+        socks: list[socket.socket],
+        payloads: list[Payload],
+        sent: list[int],
+        timeout: float | None,
+    ) -> Events:
+        if socks:
+            self.send(socks, payloads, sent)
+            if sum(sent) < sum(map(len, payloads)):
+                timeout = 0
+        started = time.monotonic()
+        ready = self._selector.select(timeout)
+        self.waited = 0.0 if timeout == 0 else time.monotonic() - started
+
+        events: Events = []
+        share = min(READ_LIMIT, max(TURN_READ_LIMIT // (len(ready) or 1), 1))
+        for key, mask in ready:
+            if key.data is self._bell:
+                receive_once(self._bell, 4096)
+                continue
+            if key.data is not None and mask & READ:
+                mask &= ~READ
+                finding = receive_once(key.data, share)
+                if finding is not None:
+                    events += (key.fd, finding)
+            if mask:
+                events += (key.fd, mask)
+        return events
+
+    def wake(self) -> None:
+        send_once(self._bell_push, b"\0")
+
+    def close(self) -> None:
+        self._resources.close()

@@ -1,0 +1,1 @@
+"""One turn of a loop: callbacks, I/O, timers and jobs."""

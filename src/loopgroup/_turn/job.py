@@ -1,0 +1,186 @@
+"""One piece of work, and how it runs: as a plain call, or as a task in a cancel scope."""
+
+from __future__ import annotations
+
+import enum
+import traceback
+from collections.abc import Callable, Coroutine
+from contextvars import Context, copy_context
+from types import CoroutineType
+from typing import TYPE_CHECKING, Any
+
+import anyio
+import outcome
+
+from .._bridge.cancellation import CANCELLATIONS, Ending
+from .._bridge.waiter import in_trio
+from .callbacks import Runnable, TimerHandle
+
+if TYPE_CHECKING:
+    from .._bridge.future import Future
+    from .jobs import JobQueue
+
+
+class Stage(enum.Enum):
+    NEW = "not yet offered"
+    IN_LINE = "waiting for room in the queue"
+    TIMED = "waiting for its deadline"
+    QUEUED = "waiting for its turn"
+    RUNNING = "started"
+    ENDED = "finished or cancelled"
+
+
+class Job(Runnable):
+    """`on_end(job)` is called exactly once, on whichever thread ends it."""
+
+    def __init__(
+        self,
+        queue: JobQueue,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        context: Context | None = None,
+    ) -> None:
+        self.queue = queue
+        if context is None:
+            context = copy_context()
+        # The thread that moved the job to its present stage.
+        self.call: tuple[Callable[..., Any], tuple[Any, ...], Context] | None = (fn, args, context)
+        self.on_end: Callable[[Job], None] | None = report_failure
+        self.ending: Ending = None
+        # Any thread, holding the queue's lock.
+        self.stage = Stage.NEW
+        self.takes_room = False
+        self.stop_requested = False
+        # Loop thread only.
+        self.is_async = False
+        self._scope: anyio.CancelScope | None = None
+
+    def withdraw(self) -> bool:
+        return self.queue.withdraw(self)
+
+    def request_cancel(self) -> None:
+        self.queue.request_cancel(self)
+
+    def abandon(self) -> None:
+        """Its waiter has left, so a failure is logged instead."""
+        with self.queue.lock:
+            has_ended = self.on_end is None
+            if not has_ended:
+                self.on_end = report_failure
+        if has_ended:
+            report_failure(self)
+
+    def is_running(self) -> bool:
+        return self.stage is Stage.RUNNING
+
+    def take_ending(self) -> Ending:
+        ending, self.ending = self.ending, None
+        return ending
+
+    def refuse_deadlock(self, call: str) -> None:
+        self.queue.refuse_deadlock(call)
+
+    def note_failure(self, future: Future[Any]) -> None:
+        self.queue.note_failure(future)
+
+    def report_unseen(self, error: BaseException) -> None:
+        self.queue.report({"message": "Nobody looked at this job's failure", "exception": error})
+
+    def run(self) -> None:
+        assert self.call is not None
+        fn, args, context = self.call
+        ending: Ending
+        try:
+            result = context.run(fn, *args)
+            if type(result) is CoroutineType or isinstance(result, Coroutine):
+                self.is_async = True
+                self.queue.spawn(self._drive(result), context, _name_of(result))
+                return
+            ending = outcome.Value(result)
+        except BaseException as error:
+            ending = _ending_of(error)
+        self.queue.finish(self, ending)
+
+    async def _drive(self, coroutine: Coroutine[Any, Any, Any]) -> None:
+        ending: Ending = None
+        try:
+            with anyio.CancelScope() as self._scope:
+                # request_cancel() sets the flag before it posts interrupt(), so either
+                # this sees the flag or that sees the scope.
+                if self.stop_requested:
+                    self._scope.cancel()
+                ending = outcome.Value(await coroutine)
+        except BaseException as error:
+            ending = _ending_of(error)
+            if not in_trio():
+                _explain_trio_calls(error)
+        self._scope = None
+        self.queue.finish(self, ending)
+
+    def interrupt(self) -> None:
+        if self._scope is not None:
+            self._scope.cancel()
+
+
+class TimedJob(Job):
+    """A job with a deadline. With a period, it runs again after each success."""
+
+    # Any thread, holding the queue's lock.
+    deadline = 0.0
+    rank = 0
+    timer: TimerHandle | None = None
+    repeats = False
+    # Set before the job is offered.
+    period = 0.0
+    fixed_rate = False
+
+
+class Errand(Runnable):
+    """An internal call that keeps its place among the jobs, but is never refused."""
+
+    __slots__ = ("_args", "_fn")
+
+    def __init__(self, fn: Callable[..., object], args: tuple[Any, ...]) -> None:
+        self._fn = fn
+        self._args = args
+
+    def run(self) -> None:
+        self._fn(*self._args)
+
+
+def report_failure(job: Job) -> None:
+    """The `on_end` of a job that nobody waits for."""
+    ending = job.take_ending()
+    if isinstance(ending, outcome.Error):
+        job.queue.report(
+            {"message": "Exception in a job that nobody waits for", "exception": ending.error}
+        )
+
+
+def _name_of(coroutine: object) -> str:
+    return getattr(coroutine, "__qualname__", "job")
+
+
+def _ending_of(error: BaseException) -> Ending:
+    """A cancellation means nothing outside its own task, so it never leaves as an error."""
+    if isinstance(error, CANCELLATIONS):
+        return None
+    if isinstance(error, BaseExceptionGroup):
+        cancellations, rest = error.split(CANCELLATIONS)
+        if cancellations is not None:
+            return None if rest is None else outcome.Error(rest)
+    return outcome.Error(error)
+
+
+def _explain_trio_calls(error: BaseException) -> None:
+    if isinstance(error, BaseExceptionGroup):
+        for member in error.exceptions:
+            _explain_trio_calls(member)
+    elif isinstance(error, RuntimeError | AttributeError) and any(
+        frame.f_globals.get("__name__", "").startswith("trio.")
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+    ):
+        error.add_note(
+            "This called trio on a loop that runs asyncio. "
+            'Use anyio there, or open the group with library="trio".'
+        )

@@ -1,0 +1,259 @@
+"""One turn of a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import inf
+from time import monotonic
+from typing import Any
+
+from .._errors import logger
+from .._selectors.contract import Selector
+from .callbacks import Callbacks, Doorbell, Runnable
+from .jobs import JobQueue
+from .poller import Poller
+from .strategy import Select, wait_when_idle
+
+# Flushed bytes wait for the next select, to share its system calls, but no longer than this.
+SEND_DELAY = 0.001
+JOBS_PER_LOOK = 64
+# A selector that still fails after this many rebuilds in a row will not get better.
+MAX_SELECT_FAILURES = 8
+LONGEST_SLEEP = 86400.0
+
+
+class Turn:
+    """Everything that a loop's thread works on. Other threads read only its counters."""
+
+    def __init__(
+        self,
+        name: str,
+        open_selector: Callable[[], Selector],
+        *,
+        manual_now: Callable[[], float] | None = None,
+        select_strategy: Callable[[bool], Select] = wait_when_idle,
+        io_ratio: int = 50,
+        max_pending: int | None = None,
+        rebuild_threshold: int = 512,
+        max_sleep: float | None = 1.0,
+    ) -> None:
+        self.name = name
+        self.now = manual_now or monotonic
+        self._manual_time = manual_now is not None
+        self._io_ratio = io_ratio
+        self._rebuild_threshold = rebuild_threshold
+        self._max_sleep = inf if max_sleep is None else max_sleep
+        selector = open_selector()
+        self.doorbell = Doorbell(selector.wake)
+        self.callbacks = Callbacks(self.doorbell, self.now)
+        self.poller = Poller(selector, open_selector, self.callbacks)
+        self.jobs = JobQueue(name, self.callbacks, max_pending)
+
+        # Set by the layers above, before the first turn.
+        self.handle: Any = None
+        self.survives_exit = False
+
+        # Loop thread only.
+        self.select_strategy = None if select_strategy is wait_when_idle else select_strategy
+        self.connections: set[Any] = set()
+        self.on_connection_gone: Callable[[], None] | None = None
+        self.when_idle: list[Callable[[], None]] = []
+        self.stopping = False
+        self._empty_selects = 0
+        self._select_failures = 0
+        self._turn_began = monotonic()
+
+        # Written by the loop thread, read by any.
+        self.turns = 0
+        self.steps = 0
+        self.selecting = True
+        self.busy_seconds = 0.0
+
+    def begin(self, stopping: bool) -> None:
+        self.stopping = stopping
+        self._turn_began = monotonic()
+
+    def run_once(self) -> None:
+        callbacks = self.callbacks
+        self.turns += 1
+        waited = self._select()
+        if callbacks.timers.earliest != inf:
+            callbacks.timers.pop_due(self.now(), callbacks.ready)
+        self.run_batch()
+        if self.jobs.needs_turn:
+            self._run_jobs(monotonic() - self._turn_began - waited)
+        ended = monotonic()
+        self.busy_seconds += ended - self._turn_began - waited
+        self._turn_began = ended
+
+    def _select(self) -> float:
+        """Send, wait and read. Return the seconds spent waiting."""
+        callbacks = self.callbacks
+        busy = bool(callbacks.ready) or callbacks.has_foreign or self.jobs.runnable
+        may_sleep = not busy
+        select = True
+        if self.select_strategy is not None:
+            choice = self.select_strategy(busy)
+            if not isinstance(choice, Select):
+                raise TypeError(f"select_strategy returned {choice!r}: return a loopgroup.Select")
+            may_sleep = may_sleep and choice is Select.WAIT
+            select = choice is not Select.SKIP
+
+        timeout = 0.0
+        if may_sleep and not self.stopping and not self.when_idle:
+            timeout = self._prepare_to_sleep()
+        elif callbacks.has_foreign:
+            callbacks.admit_foreign()
+        queued = len(callbacks.ready)
+        selector = self.poller.selector
+        self.selecting = True
+        try:
+            found = self.poller.exchange(None if timeout == inf else timeout, select)
+            self._select_failures = 0
+        except OSError as error:
+            found = self._recover_from(error)
+        finally:
+            self.selecting = False
+            woken = timeout != 0 and self._wake_up()
+        waited = selector.waited if timeout != 0 else 0.0
+
+        if callbacks.has_foreign:
+            self._admit_ahead_of_io(queued)
+        if found or woken or waited >= timeout or callbacks.ready:
+            self._empty_selects = 0
+        else:
+            self._note_empty_select()
+        if self.when_idle and not busy and not callbacks.ready:
+            self._announce_idle()
+        return waited
+
+    def _prepare_to_sleep(self) -> float:
+        deadline = self.callbacks.timers.next_deadline()
+        doorbell = self.doorbell
+        with doorbell.lock:
+            # Raise the flag before looking: a signal handler on this very thread gets
+            # past the lock, and must either be seen below or ring.
+            doorbell.asleep = True
+            if self.callbacks.has_foreign or self.jobs.runnable:
+                timeout = 0.0
+            else:
+                timeout = self._max_sleep
+                if self.jobs.needs_turn:
+                    deadline = min(deadline, self.jobs.next_deadline())
+                if deadline != inf:
+                    remaining = deadline - self.now()
+                    if remaining <= 0:
+                        timeout = 0.0
+                    elif not self._manual_time:
+                        timeout = min(timeout, remaining, LONGEST_SLEEP)
+            if timeout == 0:
+                doorbell.asleep = False
+        return timeout
+
+    def _wake_up(self) -> bool:
+        """Return whether another thread rang."""
+        doorbell = self.doorbell
+        with doorbell.lock:
+            rang = not doorbell.asleep
+            doorbell.asleep = False
+        return rang
+
+    def _admit_ahead_of_io(self, queued: int) -> None:
+        ready = self.callbacks.ready
+        events = ready[queued:]
+        del ready[queued:]
+        self.callbacks.admit_foreign()
+        ready.extend(events)
+
+    def _note_empty_select(self) -> None:
+        self._empty_selects += 1
+        if 3 <= self._rebuild_threshold <= self._empty_selects:
+            logger.warning(
+                "%s: the selector returned early %d times in a row; rebuilding it",
+                self.name,
+                self._empty_selects,
+            )
+            self._empty_selects = 0
+            self._try_rebuild()
+
+    def _recover_from(self, error: OSError) -> int:
+        self._select_failures += 1
+        if self._select_failures > MAX_SELECT_FAILURES:
+            raise error
+        logger.warning("%s: the selector failed (%s); rebuilding it", self.name, error)
+        self._try_rebuild()
+        return 1
+
+    def _try_rebuild(self) -> None:
+        try:
+            self.poller.rebuild()
+        except OSError as error:
+            logger.warning("%s: keeping the old selector, for want of a new: %s", self.name, error)
+
+    def _announce_idle(self) -> None:
+        if self.next_deadline() > self.now() and not self.jobs.runnable:
+            listeners, self.when_idle = self.when_idle, []
+            for listener in listeners:
+                listener()
+
+    def next_deadline(self) -> float:
+        with self.doorbell.lock:
+            return min(self.callbacks.timers.next_deadline(), self.jobs.next_deadline())
+
+    def run_batch(self) -> None:
+        callbacks = self.callbacks
+        batch = callbacks.ready
+        if not batch:
+            return
+        # What these callbacks queue waits a turn, so it cannot starve the sockets.
+        callbacks.ready = []
+        for index in range(len(batch)):
+            item = batch[index]
+            batch[index] = None
+            try:
+                self.run_step(item)
+            except BaseException:
+                callbacks.ready[:0] = batch[index + 1 :]
+                raise
+
+    def run_step(self, item: Runnable) -> None:
+        self.steps += 1
+        try:
+            item.run()
+        except BaseException as error:
+            if not self.survives_exit and isinstance(error, SystemExit | KeyboardInterrupt):
+                raise
+            self.jobs.report(
+                {"message": f"Exception in callback {item!r}", "exception": error, "handle": item}
+            )
+        poller = self.poller
+        if poller.flushed and monotonic() - poller.flushed_at >= SEND_DELAY:
+            poller.exchange(0.0, False)
+
+    def send_flushed(self) -> None:
+        """Give the kernel all that it will take, for a loop that is about to stop."""
+        for watch in self.poller.flushed:
+            watch.send_now()
+
+    def _run_jobs(self, io_seconds: float) -> None:
+        jobs = self.jobs
+        deadline = inf
+        if self._io_ratio < 100:
+            deadline = monotonic() + io_seconds * (100 - self._io_ratio) / self._io_ratio
+        for count in range(1, jobs.begin_batch() + 1):
+            job = jobs.take()
+            if job is None:
+                break
+            self.run_step(job)
+            if count % JOBS_PER_LOOK == 0 and monotonic() >= deadline:
+                break
+        for _ in range(jobs.tail_count):
+            job = jobs.take_tail()
+            if job is None:
+                break
+            self.run_step(job)
+
+    def close(self) -> None:
+        self.callbacks.close()
+        self.poller.close()
+        self.connections.clear()
