@@ -1,0 +1,1 @@
+"""The asyncio loop that every event loop owns."""

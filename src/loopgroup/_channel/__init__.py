@@ -1,0 +1,1 @@
+"""The socket state machine, and the pipeline and streams on top of it."""

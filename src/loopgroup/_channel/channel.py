@@ -1,0 +1,453 @@
+"""The handle on a registered socket that any thread may use."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import socket
+import struct
+import threading
+from collections import deque
+from collections.abc import Callable
+from threading import get_ident
+from typing import TYPE_CHECKING, Any
+
+from .._bridge.future import Future, Milestone
+from .._bridge.waiter import Waiter, checkpoint
+from .._checks import require_seconds
+from .._errors import PeerError, logger
+from . import claims, handover
+from .blame import output_error
+from .connection import BY_FULL_INBOX, BY_SETUP, BY_USER, Connection
+from .ends import HEAD, TAIL, PipelineFace
+from .handler import ServerDraining
+from .inbox import Inbox, weight_of
+from .pipeline import Pipeline
+from .streams import ByteStream, MessageStream
+from .tls import TlsLayer
+
+if TYPE_CHECKING:
+    from .._loop.event_loop import EventLoop
+
+_serial_lock = threading.Lock()
+_serials = itertools.count(1)  # Any thread, holding _serial_lock.
+
+
+class Channel:
+    """A socket that is registered with a loop.
+
+    `pipeline`, `auto_read`, `read`, `allow_half_closure` and `set_water_marks` belong to
+    the channel's loop. Any thread may use the rest, and one thread's calls keep their order.
+    """
+
+    __slots__ = (
+        *("_connection", "_tls", "_pipeline", "_serial", "_fd", "_addresses", "_lock"),
+        *("_half_closure", "_eof_unheard", "_time_to_close", "_on_error", "_on_closed"),
+        *("_turn", "_errands", "_posted", "_senders", "_inbox", "_stream", "_close_future"),
+        *("_is_closed", "_close_requested", "_output_shut", "_draining", "_drain_waiters"),
+        *("close_timeout", "__weakref__"),
+    )
+
+    def __init__(self, connection: Connection, tls: TlsLayer | None = None) -> None:
+        self._connection = connection
+        self._tls = tls
+        self._pipeline = Pipeline(self, tls or connection, HEAD, TAIL)
+        self._fd = connection.fd
+        self._addresses = _addresses_of(connection.sock)
+        with _serial_lock:
+            self._serial = next(_serials)
+        self.close_timeout = 10.0
+        """Seconds that closing waits for the kernel to take flushed bytes."""
+
+        # The channel's loop only.
+        self._half_closure = False
+        self._eof_unheard = False
+        self._time_to_close = self.close_timeout
+        self._on_error: Callable[[BaseException], None] | None = None
+        self._on_closed: Callable[[], None] | None = None
+
+        self._lock = threading.RLock()
+        # Any thread, holding _lock. Each may be read without it, as a snapshot.
+        self._turn = connection.turn
+        self._errands: deque[tuple[Callable[..., object], tuple[Any, ...]]] | None = None
+        self._posted = 0
+        self._senders: list[Waiter] | None = None
+        self._inbox: Inbox | None = None
+        self._stream: ByteStream | MessageStream | None = None
+        self._close_future: Milestone | None = None
+        self._is_closed = False
+        self._close_requested = False
+        self._output_shut = False
+        self._draining = False
+        self._drain_waiters: list[Waiter] | None = None
+
+    def __repr__(self) -> str:
+        return f"<Channel {self._serial} {self.local_address!r} to {self.remote_address!r}>"
+
+    # ---- Any thread ----
+
+    @property
+    def loop(self) -> EventLoop:
+        loop: EventLoop = self._turn.handle
+        return loop
+
+    @property
+    def local_address(self) -> Any:
+        return self._addresses[0]
+
+    @property
+    def remote_address(self) -> Any:
+        """None for a datagram socket that is not connected."""
+        return self._addresses[1]
+
+    @property
+    def is_open(self) -> bool:
+        """False once the channel has begun to close."""
+        return not self._connection.closing
+
+    @property
+    def pending_bytes(self) -> int:
+        """Bytes written, from any thread, that the kernel has not taken."""
+        return self._posted + self._connection.outbound.size
+
+    @property
+    def is_writable(self) -> bool:
+        """False from the high water mark down to the low one, and once the output ends."""
+        connection = self._connection
+        return (
+            connection.writable
+            and not connection.output_closed
+            and (not self._posted or self.pending_bytes <= connection.high_water)
+        )
+
+    @property
+    def close_future(self) -> Future[None]:
+        """Done once the socket is closed and the handlers are removed. It never fails."""
+        with self._lock:
+            future = self._close_future
+            if future is not None:
+                return future
+            future = self._close_future = Milestone(self._refuse_deadlock)
+            if self._is_closed:
+                future._reach()
+                return future
+        self._post(self._reconsider_eof)
+        return future
+
+    def write(self, message: Any) -> None:
+        """Pass a message down the pipeline. Nothing is sent until a flush.
+
+        Once the output has ended it is dropped, and `drain()` raises.
+        """
+        self._pipeline._tail.write(message)
+
+    def flush(self) -> None:
+        self._pipeline._tail.flush()
+
+    def write_and_flush(self, message: Any) -> None:
+        self._pipeline._tail.write_and_flush(message)
+
+    async def drain(self) -> None:
+        """Flush, and wait until the kernel has taken everything. Cancelling ends only the wait.
+
+        Raises anyio's `BrokenResourceError` or `ClosedResourceError` if anything was lost.
+        """
+        waiter = Waiter()
+        self.flush()
+        if self._on_loop(self._connection.when_drained, waiter.wake):
+            await waiter.wait()
+        else:
+            await checkpoint()
+        if self._connection.lost_output:
+            raise output_error(self)
+
+    def shutdown_output(self) -> None:
+        """Send EOF (close_notify, over TLS) after the flushed bytes. Reading goes on."""
+        with self._lock:
+            self._output_shut = True
+        self._on_loop(self._pipeline._sink.shutdown_output)
+
+    def close(self, timeout: float | None = None) -> Future[None]:
+        """Deliver the flushed bytes and close; after `timeout` or `close_timeout`, abort."""
+        if timeout is not None:
+            require_seconds(timeout, "timeout")
+        self._request_close(timeout)
+        return self.close_future
+
+    def abort(self, reset: bool = False) -> None:
+        """Try the flushed bytes once, and close. With `reset`, the peer gets a TCP reset."""
+        with self._lock:
+            self._close_requested = True
+        self._on_loop(self._abort, reset)
+
+    async def wait_draining(self) -> None:
+        """Wait until this channel's server begins to drain."""
+        waiter = Waiter()
+        with self._lock:
+            if self._draining:
+                waiter.resume()
+            self._drain_waiters = [*(self._drain_waiters or ()), waiter]
+        try:
+            await waiter.wait()
+        finally:
+            with self._lock:
+                self._drain_waiters = [w for w in self._drain_waiters if w is not waiter]
+
+    async def move_to(self, loop: EventLoop) -> None:
+        """Carry the channel, its handlers and its buffered bytes to another loop.
+
+        Handlers see `channel_unregistered` here and `channel_registered` there. A task
+        that uses the stream stays where it is.
+        """
+        await handover.move(self, loop)
+
+    async def detach(self) -> tuple[socket.socket, bytes]:
+        """Deliver what was written, then give up the socket and the bytes read ahead."""
+        return await handover.detach(self)
+
+    def stream(self) -> ByteStream:
+        """This channel as an `anyio.abc.SocketStream`, for its own loop or anywhere else."""
+        stream: ByteStream = self._stream_of(ByteStream)
+        return stream
+
+    def messages(self) -> MessageStream:
+        """What reaches the end of the pipeline, as an `anyio.abc.ObjectStream`."""
+        stream: MessageStream = self._stream_of(MessageStream)
+        return stream
+
+    # ---- The channel's loop ----
+
+    @property
+    def pipeline(self) -> Pipeline:
+        self._pipeline._require_loop("channel.pipeline")
+        return self._pipeline
+
+    @property
+    def auto_read(self) -> bool:
+        """Set it false to stop reading, and so push back on the peer."""
+        self._pipeline._require_loop("channel.auto_read")
+        return not self._connection.pauses & BY_USER
+
+    @auto_read.setter
+    def auto_read(self, enabled: bool) -> None:
+        self._pipeline._require_loop("channel.auto_read")
+        if enabled:
+            self._connection.resume(BY_USER)
+        else:
+            self._connection.pause(BY_USER)
+
+    def read(self) -> None:
+        """Ask for one read while `auto_read` is off."""
+        self._pipeline._require_loop("channel.read()")
+        self._connection.request_read()
+
+    @property
+    def allow_half_closure(self) -> bool:
+        """Whether the peer's EOF leaves the channel open. With a stream, it always does."""
+        self._pipeline._require_loop("channel.allow_half_closure")
+        return self._half_closure or self._stream is not None
+
+    @allow_half_closure.setter
+    def allow_half_closure(self, allowed: bool) -> None:
+        self._pipeline._require_loop("channel.allow_half_closure")
+        self._half_closure = allowed
+
+    def set_water_marks(self, low: int, high: int) -> None:
+        """The channel turns unwritable above `high` pending bytes, and writable at `low`."""
+        self._pipeline._require_loop("channel.set_water_marks()")
+        if not 0 <= low <= high:
+            raise ValueError(f"water marks need 0 <= low <= high, not low={low} and high={high}")
+        self._connection.set_water_marks(low, high)
+        self._wake_senders()
+
+    # ---- Reaching the loop from other threads ----
+
+    def _on_loop(self, fn: Callable[..., object], *args: Any) -> bool:
+        """Call `fn` on the loop: now, if this is it. False if that loop has ended."""
+        if self._pipeline._thread_id != get_ident():
+            return self._post(fn, *args)
+        fn(*args)
+        return True
+
+    def _post(self, fn: Callable[..., object], *args: Any) -> bool:
+        # The call waits here, and the loop gets only a reminder. That keeps the calls in
+        # order even if the channel moves between two of them.
+        with self._lock:
+            if self._errands is None:
+                self._errands = deque()
+            self._errands.append((fn, args))
+            if self._turn.jobs.run_errand(self._run_errand):
+                return True
+            self._errands.pop()
+            return False
+
+    def _run_errand(self) -> bool:
+        with self._lock:
+            if self._pipeline._thread_id != get_ident() or not self._errands:
+                return False
+            fn, args = self._errands.popleft()
+        fn(*args)
+        return True
+
+    def _post_write(self, write: Callable[[Any], None], message: Any) -> None:
+        if isinstance(message, bytearray | memoryview):
+            message = bytes(message)
+        weight = weight_of(message)
+        with self._lock:
+            if self._post(self._land_write, write, message, weight):
+                self._posted += weight
+            else:
+                self._connection.lost_output = True  # Its loop has ended, so nobody races.
+
+    def _land_write(self, write: Callable[[Any], None], message: Any, weight: int) -> None:
+        write(message)  # First, so that the bytes are never counted nowhere.
+        with self._lock:
+            self._posted -= weight
+        self._wake_senders()
+
+    def _must_wait_to_send(self) -> bool:
+        ended = self._close_requested or self._output_shut or self._connection.output_closed
+        return not ended and not self.is_writable
+
+    def _wake_senders(self) -> None:
+        with self._lock:
+            if self._senders is None or self._must_wait_to_send():
+                return
+            senders, self._senders = self._senders, None
+        for sender in senders:
+            sender.wake()
+
+    def _refuse_deadlock(self, call: str) -> None:
+        self._turn.jobs.refuse_deadlock(call)
+
+    def _open_inbox(self) -> Inbox:
+        with self._lock:
+            if self._inbox is None:
+                self._inbox = Inbox()
+                if self._is_closed or self._connection.input_closed:
+                    self._inbox.end()
+            return self._inbox
+
+    def _stream_of(self, kind: type[ByteStream | MessageStream]) -> Any:
+        with self._lock:
+            if self._stream is None:
+                self._stream = kind(self, self._open_inbox())
+            if not isinstance(self._stream, kind):
+                raise RuntimeError("a channel has stream() or messages(), not both: use one")
+            return self._stream
+
+    def _request_close(self, timeout: float | None = None) -> None:
+        with self._lock:
+            self._close_requested = True
+        self._on_loop(self._close, self.close_timeout if timeout is None else timeout)
+
+    # ---- Life on the loop ----
+
+    def _start(self, initializer: Callable[[Channel], object] | None) -> PipelineFace:
+        face = PipelineFace(self._connection, self._pipeline)
+        (self._tls or self._connection).face = face
+        if initializer is not None:
+            initializer(self)
+        if not self._pipeline._is_empty():
+            self._pipeline._head.fire_channel_registered()
+            self._pipeline._head.fire_channel_active()
+        self._connection.resume(BY_SETUP)
+        return face
+
+    def _keep(self, message: Any) -> None:
+        inbox = self._inbox or self._open_inbox()
+        if inbox.put(message, self._pipeline._thread_id):
+            self._connection.pause(BY_FULL_INBOX)
+
+    def _resume_reading(self) -> None:
+        if self._inbox is not None and not self._inbox.is_full:
+            self._connection.resume(BY_FULL_INBOX)
+
+    def _input_ended(self) -> None:
+        if self.allow_half_closure:
+            self._pipeline._head.fire_channel_input_shutdown()
+        else:
+            self._eof_unheard = True
+            self._reconsider_eof()
+        self._end_inbox()
+
+    def _reconsider_eof(self) -> None:
+        # With no handler, and nobody watching for the close, the channel can only be meant
+        # for a stream that its owner has yet to ask for. The EOF is kept for that.
+        heard = self._close_future or self._on_closed or not self._pipeline._is_empty()
+        if self._eof_unheard and heard and self._stream is None:
+            self._eof_unheard = False
+            self._close(self.close_timeout)
+
+    def _end_inbox(self) -> None:
+        with self._lock:
+            inbox = self._inbox
+        if inbox is not None:
+            inbox.end()
+
+    def _announce_draining(self) -> None:
+        with self._lock:
+            if self._draining:
+                return
+            self._draining = True
+            waiters = self._drain_waiters or ()
+        for waiter in waiters:
+            waiter.wake()
+        if not self._connection.closing:
+            self._pipeline._head.fire_user_event(ServerDraining())
+
+    def _close(self, timeout: float) -> None:
+        if self._connection.closing:
+            self._connection.close(timeout)
+        else:
+            self._time_to_close = timeout
+            self._pipeline._tail._pass_close()
+
+    def _abort(self, reset: bool) -> None:
+        if reset and not self._connection.closed:
+            with contextlib.suppress(OSError):
+                no_linger = struct.pack("ii", 1, 0)
+                self._connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
+        self._connection.abort()
+
+    def _fell_off(self, error: BaseException) -> None:
+        """An exception reached the end of the pipeline."""
+        if error is self._connection.error or isinstance(error, PeerError):
+            logger.debug("%r ended by its peer: %r", self, error)
+        elif self._on_error is not None:
+            self._on_error(error)
+        else:
+            self._turn.jobs.report({"message": f"Exception in {self!r}", "exception": error})
+        self._connection.fail(error)
+
+    def _closed(self, error: BaseException | None) -> None:
+        connection, head = self._connection, self._pipeline._head
+        claims.release(self._fd, connection.sock)
+        if not connection.is_detached() and connection.sock.fileno() >= 0:
+            if error is None:
+                connection.discard_input()
+            connection.sock.close()
+        if not self._pipeline._is_empty():
+            if isinstance(error, OSError):
+                head.fire_exception_caught(error)
+            head.fire_channel_inactive()
+            head.fire_channel_unregistered()
+        self._pipeline._finish()
+        with self._lock:
+            self._is_closed = True
+            future = self._close_future
+        self._end_inbox()
+        self._wake_senders()
+        on_closed, self._on_closed, self._on_error = self._on_closed, None, None
+        if on_closed is not None:
+            on_closed()
+        if future is not None:
+            future._reach()
+
+
+def _addresses_of(sock: socket.socket) -> tuple[Any, Any]:
+    local = remote = None
+    with contextlib.suppress(OSError):
+        local = sock.getsockname()
+        remote = sock.getpeername()
+    return local, remote

@@ -1,0 +1,128 @@
+"""Giving a channel to another loop, or its socket back to the caller."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Callable
+from threading import get_ident
+from typing import TYPE_CHECKING, Any
+
+import anyio
+import outcome
+
+from .._bridge.cancellation import Ending, wait_for
+from .._bridge.waiter import Waiter
+from .._errors import LoopClosedError
+from .._turn.turn import Turn
+from .inbox import NOTHING
+
+if TYPE_CHECKING:
+    from .._loop.event_loop import EventLoop
+    from .channel import Channel
+
+
+class _Handover:
+    """Steps on the loops that, once begun, are seen through."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._waiter = Waiter()
+        self._ending: Ending = None  # Set by the last step, before it wakes the caller.
+
+    def request_cancel(self) -> None:
+        pass
+
+    def take_ending(self) -> Ending:
+        return self._ending
+
+    def end(self, fn: Callable[..., object], *args: Any) -> None:
+        self._ending = outcome.capture(fn, *args)
+        self._waiter.wake()
+
+    async def perform(self, first_step: Callable[[], None], discard: Any = None) -> Any:
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        # Posted even from the loop itself, so that no handler is in mid-event.
+        if not self._channel._post(first_step):
+            raise anyio.ClosedResourceError("the channel is closed")
+        return await wait_for(self, self._waiter, discard=discard)
+
+
+def _require_open(channel: Channel) -> None:
+    if channel._connection.closing:
+        raise anyio.ClosedResourceError("the channel is closed") from channel._connection.error
+
+
+async def move(channel: Channel, loop: EventLoop) -> None:
+    target = getattr(loop, "_turn", None)
+    if not isinstance(target, Turn):
+        raise TypeError(f"move_to() takes an EventLoop, such as group.next(), not {loop!r}")
+    handover = _Handover(channel)
+    connection, pipeline = channel._connection, channel._pipeline
+
+    def leave() -> None:
+        source = connection.turn
+        if target is source or connection.closing:
+            return handover.end(_require_open, channel)
+        pipeline._head.fire_channel_unregistered()
+        try:
+            _require_open(channel)  # A handler may just have closed it.
+            # Under the target's lock, so that it cannot end between admitting the channel
+            # and hearing of it.
+            with channel._lock, target.jobs.lock:
+                if not target.jobs.open_door(awaited=True):
+                    raise LoopClosedError(f"{target.name} is shutting down")
+                connection.leave_loop()
+                pipeline._thread_id = 0
+                channel._turn = target
+                target.jobs.run_errand(arrive, target)
+        except Exception as error:
+            pipeline._head.fire_channel_registered()
+            handover.end(outcome.Error(error).unwrap)
+
+    def arrive(turn: Turn) -> None:
+        pipeline._thread_id = get_ident()
+        connection.join_loop(turn)
+        pipeline._head.fire_channel_registered()
+        handover.end(lambda: None)
+        # Their reminders went to the old loop, and calls made here must not overtake them.
+        with channel._lock:
+            waiting = len(channel._errands or ())
+        for _ in range(waiting):
+            channel._run_errand()
+
+    await handover.perform(leave)
+
+
+async def detach(channel: Channel) -> tuple[socket.socket, bytes]:
+    if channel._tls is not None:
+        raise RuntimeError("a TLS channel cannot be detached: its keys cannot leave with it")
+    await channel.drain()
+    handover = _Handover(channel)
+    connection = channel._connection
+
+    def release() -> None:
+        if connection.closing:
+            return handover.end(_require_open, channel)
+        if connection.outbound.size:  # A handler has written since.
+            connection.flush()
+            return connection.when_drained(retry)
+        unread = connection.detach()
+        # Removing the decoders, as closing does, moves what they hold into the inbox.
+        channel.close_future.add_done_callback(lambda _: handover.end(collect, unread))
+
+    def retry() -> None:
+        channel._post(release)
+
+    def collect(unread: bytes | None) -> tuple[socket.socket, bytes]:
+        inbox = channel._open_inbox()
+        kept = []
+        while (message := inbox.take(0)) is not NOTHING:
+            kept.append(message)
+        raw = [m for m in kept if isinstance(m, bytes | bytearray | memoryview)]
+        for message in kept:
+            if not isinstance(message, bytes | bytearray | memoryview):
+                inbox.put(message, 0)  # Decoded objects stay with messages().
+        return connection.sock, b"".join([*raw, unread or b""])
+
+    result: tuple[socket.socket, bytes] = await handover.perform(release, lambda r: r[0].close())
+    return result

@@ -1,0 +1,317 @@
+"""Handlers that turn a stream of bytes into messages, and messages back into bytes.
+
+A decoder holds one channel's state, so make it inside the initializer. An oversized frame
+raises `FrameTooLongError` as soon as that is known. That ends the connection, unless a
+later handler keeps the exception: then the frame is skipped, and decoding goes on.
+"""
+
+from __future__ import annotations
+
+import codecs as _text
+from typing import Any, Literal
+
+from ._channel.handler import ChannelHandler
+from ._channel.pipeline import HandlerContext
+from ._checks import require_count
+from ._errors import CorruptFrameError, FrameTooLongError, logger
+
+__all__ = [
+    "ByteToMessageDecoder",
+    "CorruptFrameError",
+    "DelimiterDecoder",
+    "FixedLengthDecoder",
+    "FrameTooLongError",
+    "LengthFieldDecoder",
+    "LengthFieldEncoder",
+    "LineDecoder",
+    "TextCodec",
+]
+
+
+class ByteToMessageDecoder(ChannelHandler):
+    """Collects bytes for `decode()`.
+
+    An unfinished frame is dropped when the channel ends, and passed on raw if the decoder
+    is removed.
+    """
+
+    sharable = False
+
+    max_buffered = 16 * 1024 * 1024
+    """If `decode()` leaves more bytes than this, the connection is closed."""
+
+    # The channel's loop only. Defaults, so that a subclass need not call __init__.
+    __buffer: bytearray | None = None
+    __is_decoding = False
+    __arrived_meanwhile: tuple[Any, ...] = ()
+    __has_yielded = False
+
+    def decode(self, ctx: HandlerContext, buffer: bytearray) -> object | None:
+        """Delete one frame from the front of `buffer` and return it, or None if it is unfinished.
+
+        It is called again for as long as it consumes bytes.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define decode(ctx, buffer)")
+
+    def channel_read(self, ctx: HandlerContext, message: Any) -> None:
+        if not isinstance(message, bytes | bytearray | memoryview):
+            return ctx.fire_channel_read(message)
+        if self.__is_decoding:
+            self.__arrived_meanwhile += (message,)
+            return
+        if self.__buffer is None:
+            self.__buffer = bytearray()
+        buffer = self.__buffer
+        buffer += message
+        self.__is_decoding = True
+        try:
+            self.__decode_all(ctx, buffer)
+            while self.__arrived_meanwhile:
+                buffer += b"".join(self.__arrived_meanwhile)
+                self.__arrived_meanwhile = ()
+                self.__decode_all(ctx, buffer)
+        finally:
+            self.__is_decoding = False
+        if ctx.is_removed:
+            self.__pass_on_the_rest(ctx)
+        elif len(buffer) > self.max_buffered:
+            buffer.clear()
+            ctx.fire_exception_caught(
+                FrameTooLongError(f"no frame within {self.max_buffered} bytes (max_buffered)")
+            )
+            ctx.close()  # There is no telling where the next frame starts.
+
+    def __decode_all(self, ctx: HandlerContext, buffer: bytearray) -> None:
+        connection = ctx.channel._connection
+        while buffer and not ctx.is_removed and not connection.is_deaf():
+            size = len(buffer)
+            try:
+                frame = self.decode(ctx, buffer)
+                if frame is not None and len(buffer) == size:
+                    raise RuntimeError(
+                        f"{type(self).__name__}.decode() returned a frame and left its bytes: "
+                        "remove them with `del buffer[:size]`"
+                    )
+            except Exception as error:
+                frame = None
+                self.exception_caught(ctx, error)
+            if frame is not None:
+                self.__has_yielded = True
+                ctx.fire_channel_read(frame)
+            elif len(buffer) == size:
+                return
+
+    def channel_read_complete(self, ctx: HandlerContext) -> None:
+        if not self.__has_yielded and not ctx.channel.auto_read:
+            ctx.channel.read()  # Whoever asked for a read is still waiting for a frame.
+        self.__has_yielded = False
+        ctx.fire_channel_read_complete()
+
+    def handler_removed(self, ctx: HandlerContext) -> None:
+        if not self.__is_decoding:
+            self.__pass_on_the_rest(ctx)
+
+    def __pass_on_the_rest(self, ctx: HandlerContext) -> None:
+        rest, self.__buffer = self.__buffer, None
+        if not rest:
+            return
+        if ctx.channel.is_open or ctx.channel._connection.is_detached():
+            ctx.fire_channel_read(bytes(rest))
+            ctx.fire_channel_read_complete()
+        else:
+            logger.debug("%r closed with %d bytes of a frame unfinished", ctx.channel, len(rest))
+
+
+class DelimiterDecoder(ByteToMessageDecoder):
+    """Frames that end in `delimiter`, which is stripped and is not counted in `max_length`."""
+
+    def __init__(self, delimiter: bytes, max_length: int) -> None:
+        if not isinstance(delimiter, bytes) or not delimiter:
+            raise ValueError(f"delimiter must be one or more bytes, not {delimiter!r}")
+        require_count(max_length, "max_length")
+        self._delimiter = delimiter
+        self._max_length = max_length
+        self.max_buffered = max_length + len(delimiter) + 1
+        # The channel's loop only.
+        self._searched = 0  # No delimiter starts before this, which keeps dribbles linear.
+        self._is_skipping = False
+
+    def _frame_end(self, buffer: bytearray, end: int) -> int:
+        return end
+
+    def decode(self, ctx: HandlerContext, buffer: bytearray) -> bytes | None:
+        found = buffer.find(self._delimiter, self._searched)
+        if found < 0:
+            self._await_more(buffer)
+            return None
+        self._searched = 0
+        was_skipping, self._is_skipping = self._is_skipping, False
+        end = self._frame_end(buffer, found)
+        frame = None if was_skipping or end > self._max_length else bytes(buffer[:end])
+        del buffer[: found + len(self._delimiter)]
+        if frame is None and not was_skipping:
+            raise self._too_long()
+        return frame
+
+    def _await_more(self, buffer: bytearray) -> None:
+        # The last bytes may be the start of a delimiter, and then are not the frame's.
+        start = max(len(buffer) - len(self._delimiter) + 1, 0)
+        while not self._delimiter.startswith(buffer[start:]):
+            start += 1
+        self._searched = start
+        if self._is_skipping or self._frame_end(buffer, start) > self._max_length:
+            del buffer[:start]
+            self._searched = 0
+            if not self._is_skipping:
+                self._is_skipping = True
+                raise self._too_long()
+
+    def _too_long(self) -> FrameTooLongError:
+        return FrameTooLongError(f"a frame is longer than max_length, {self._max_length} bytes")
+
+
+class LineDecoder(DelimiterDecoder):
+    """Lines that end in LF or CRLF, which is stripped and is not counted in `max_length`."""
+
+    def __init__(self, max_length: int) -> None:
+        super().__init__(b"\n", max_length)
+
+    def _frame_end(self, buffer: bytearray, end: int) -> int:
+        return end - 1 if end and buffer[end - 1] == 0x0D else end
+
+
+class FixedLengthDecoder(ByteToMessageDecoder):
+    """Frames of `length` bytes."""
+
+    def __init__(self, length: int) -> None:
+        require_count(length, "length")
+        self._length = self.max_buffered = length
+
+    def decode(self, ctx: HandlerContext, buffer: bytearray) -> bytes | None:
+        if len(buffer) < self._length:
+            return None
+        frame = bytes(buffer[: self._length])
+        del buffer[: self._length]
+        return frame
+
+
+def _require_field(width: int, byteorder: str) -> None:
+    if width not in (1, 2, 3, 4, 8):
+        raise ValueError(f"width must be 1, 2, 3, 4 or 8 bytes, not {width!r}")
+    if byteorder not in ("big", "little"):
+        raise ValueError(f"byteorder must be 'big' or 'little', not {byteorder!r}")
+
+
+class LengthFieldDecoder(ByteToMessageDecoder):
+    """Frames that state their own length, in `width` bytes at `offset`.
+
+    A frame is `offset + width + that number + adjustment` bytes, and at most `max_length`.
+    Its first `strip` bytes are then dropped. A field of 8 bytes is signed.
+    """
+
+    def __init__(
+        self,
+        max_length: int,
+        *,
+        offset: int = 0,
+        width: int = 4,
+        adjustment: int = 0,
+        strip: int = 0,
+        byteorder: Literal["big", "little"] = "big",
+    ) -> None:
+        _require_field(width, byteorder)
+        require_count(offset, "offset", least=0)
+        require_count(strip, "strip", least=0)
+        require_count(max_length, "max_length, which counts the header,", least=offset + width)
+        self._max_length = self.max_buffered = max_length
+        self._offset = offset
+        self._header = offset + width
+        self._is_signed = width == 8
+        self._adjustment = adjustment
+        self._strip = strip
+        self._byteorder = byteorder
+        self._to_skip = 0  # The channel's loop only.
+
+    def decode(self, ctx: HandlerContext, buffer: bytearray) -> bytes | None:
+        if self._to_skip:
+            self._skip(buffer, self._to_skip)
+            return None
+        if len(buffer) < self._header:
+            return None
+        field = buffer[self._offset : self._header]
+        stated = int.from_bytes(field, self._byteorder, signed=self._is_signed)
+        size = self._header + stated + self._adjustment
+        if stated < 0 or size < self._header:
+            self._skip(buffer, self._header)
+            raise CorruptFrameError(f"a stated length of {stated} leaves no room for the header")
+        if size > self._max_length:
+            self._skip(buffer, size)
+            raise FrameTooLongError(
+                f"a frame of {size} bytes is longer than max_length, {self._max_length}"
+            )
+        if size < self._strip:
+            self._skip(buffer, size)
+            raise CorruptFrameError(f"a frame of {size} bytes is shorter than strip, {self._strip}")
+        if len(buffer) < size:
+            return None
+        frame = bytes(buffer[self._strip : size])
+        del buffer[:size]
+        return frame
+
+    def _skip(self, buffer: bytearray, count: int) -> None:
+        self._to_skip = max(count - len(buffer), 0)
+        del buffer[: count - self._to_skip]
+
+
+class LengthFieldEncoder(ChannelHandler):
+    """Puts each message's length, plus `adjustment`, in `width` bytes before it."""
+
+    def __init__(
+        self, width: int = 4, *, adjustment: int = 0, byteorder: Literal["big", "little"] = "big"
+    ) -> None:
+        _require_field(width, byteorder)
+        self._width = width
+        self._adjustment = adjustment
+        self._byteorder = byteorder
+
+    def write(self, ctx: HandlerContext, message: Any) -> None:
+        stated = memoryview(message).nbytes + self._adjustment
+        if not 0 <= stated < 256**self._width:
+            raise ValueError(
+                f"a length of {stated} does not fit in {self._width} bytes: "
+                "use a wider field, or split the message"
+            )
+        ctx.write(stated.to_bytes(self._width, self._byteorder) + message)
+
+
+class TextCodec(ChannelHandler):
+    """Decodes each incoming message to `str`, and encodes outgoing `str`.
+
+    Put it after a frame decoder, whose limit then applies. On its own, a character that is
+    split between two reads is completed by the second. Bytes that are not text raise
+    `CorruptFrameError`, unless `errors` says otherwise.
+    """
+
+    sharable = False
+
+    def __init__(self, encoding: str = "utf-8", errors: str = "strict") -> None:
+        self._encoding = encoding
+        self._errors = errors
+        self._decoder = _text.getincrementaldecoder(encoding)(errors)  # The channel's loop only.
+
+    def channel_read(self, ctx: HandlerContext, message: Any) -> None:
+        if not isinstance(message, bytes | bytearray | memoryview):
+            return ctx.fire_channel_read(message)
+        is_frame = ctx._follows(ByteToMessageDecoder)
+        try:
+            text = self._decoder.decode(message, final=is_frame)
+        except UnicodeDecodeError as error:
+            self._decoder.reset()
+            raise CorruptFrameError(f"a frame is not {self._encoding}: {error.reason}") from error
+        if text or is_frame:
+            ctx.fire_channel_read(text)
+
+    def write(self, ctx: HandlerContext, message: Any) -> None:
+        if isinstance(message, str):
+            message = message.encode(self._encoding, self._errors)
+        ctx.write(message)
