@@ -1,0 +1,63 @@
+"""Netty's EventLoopGroup for trio and anyio programs."""
+
+from . import _backend, codecs, handlers, testing
+from ._backend import new_event_loop
+from ._bridge.future import Future, ScheduledFuture
+from ._channel.channel import Channel
+from ._channel.channel_group import ChannelGroup, SlowPeerError
+from ._channel.handler import ChannelHandler, ServerDraining
+from ._channel.pipeline import HandlerContext, Pipeline
+from ._channel.streams import ByteStream, MessageStream
+from ._errors import DeadlockError, LoopClosedError, PeerError, QueueFullError, WrongThreadError
+from ._group.choosers import least_loaded, round_robin
+from ._group.group import EventLoopGroup
+from ._group.per_loop import PerLoop
+from ._group.task_group import TaskGroup
+from ._loop.current import LoopLocal, current_group, current_loop
+from ._loop.event_loop import EventLoop, LoopStatistics
+from ._loop.rejection import backoff, reject
+from ._loop.thread import LoopState
+from ._services.server import Server, ServerStatistics
+from ._turn.strategy import Select, busy_poll
+
+__all__ = [
+    "ByteStream",
+    "Channel",
+    "ChannelGroup",
+    "ChannelHandler",
+    "DeadlockError",
+    "EventLoop",
+    "EventLoopGroup",
+    "Future",
+    "HandlerContext",
+    "LoopClosedError",
+    "LoopLocal",
+    "LoopState",
+    "LoopStatistics",
+    "MessageStream",
+    "PeerError",
+    "PerLoop",
+    "Pipeline",
+    "QueueFullError",
+    "ScheduledFuture",
+    "Select",
+    "Server",
+    "ServerDraining",
+    "ServerStatistics",
+    "SlowPeerError",
+    "TaskGroup",
+    "WrongThreadError",
+    "backoff",
+    "busy_poll",
+    "codecs",
+    "current_group",
+    "current_loop",
+    "handlers",
+    "least_loaded",
+    "new_event_loop",
+    "reject",
+    "round_robin",
+    "testing",
+]
+
+_backend.register()

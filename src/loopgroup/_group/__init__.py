@@ -1,0 +1,1 @@
+"""The group, and structured concurrency across its loops."""

@@ -1,0 +1,330 @@
+"""The group of loops."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import threading
+from collections.abc import AsyncIterable, Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager
+from types import TracebackType
+from typing import Any, Literal, Self, TypeVar
+
+import trio
+
+from .._bridge.cancellation import is_ctrl_c, leave_block, mark_abandoned, must_not_wait
+from .._bridge.future import Future, Milestone
+from .._bridge.waiter import Waiter
+from .._checks import require_count, require_function, require_plain_function, require_seconds
+from .._loop.event_loop import EventLoop, LoopStatistics
+from .._loop.options import Options, daemon_thread
+from .._loop.rejection import reject
+from .._loop.shutdown import Shutdown
+from .._loop.submission import Submitter
+from .._selectors.choice import SelectorOption, selector_opener
+from .._services.api import Services
+from .._turn.clock import Clock
+from .._turn.strategy import Select, wait_when_idle
+from .._turn.turn import Turn
+from . import fan_out, per_loop
+from .choosers import round_robin, stable_hash
+from .sizing import default_loop_count
+from .task_group import TaskGroup
+from .watchdog import Watchdog
+
+T = TypeVar("T")
+
+
+class EventLoopGroup(Submitter, Services, concurrent.futures.Executor):
+    """Threads that each run a selector loop. Open it with `with` or `async with`.
+
+    Leaving the block lets accepted work finish, or cancels it if the block failed. Then
+    channels close, hooks run, and every thread is joined.
+
+    Args:
+        loops: How many. By default `LOOPGROUP_LOOPS`, or else the usable CPUs, but at most
+            2 while the GIL is on.
+        name: The threads are `name-0`, `name-1` and so on.
+        library: What async functions run under on the loops, whatever the host runs.
+        chooser: `chooser(loops)` returns a function that picks the next loop.
+        selector: "auto", "epoll", "portable", "poll", "select", or a function that
+            returns a new `selectors.BaseSelector`.
+        select_strategy: `select_strategy(has_jobs)` gives each turn a `Select`.
+        io_ratio: The percentage of a busy loop's time that is kept for I/O and asyncio's
+            callbacks. At 100, every queued job runs in each turn.
+        max_pending: How many unstarted jobs each loop's queue holds.
+        on_rejected: `on_rejected(loop, attempt)` is called by a `submit` or `execute` that
+            finds the queue full. It raises, or returns to try again. Attempts count from 1.
+        thread_factory: `thread_factory(target, name)` returns an unstarted thread.
+        clock: A `testing.ManualClock`.
+        rebuild_threshold: How many early, empty selects in a row get a loop a new selector.
+            Below 3, never.
+        max_sleep: The longest that a loop sleeps at a time. None is no limit.
+        quiet_period: A closing group takes outside work until none has come for this long.
+        shutdown_timeout: When a closing group cancels the work that is left.
+        blocked_after: Log the stack of any callback that holds a loop for this long.
+    """
+
+    def __init__(
+        self,
+        loops: int | None = None,
+        *,
+        name: str = "loopgroup",
+        library: Literal["asyncio", "trio"] = "asyncio",
+        chooser: Callable[[Sequence[EventLoop]], Callable[[], EventLoop]] = round_robin,
+        selector: SelectorOption = "auto",
+        select_strategy: Callable[[bool], Select] = wait_when_idle,
+        io_ratio: int = 50,
+        max_pending: int | None = None,
+        on_rejected: Callable[[EventLoop, int], object] = reject,
+        thread_factory: Callable[[Callable[[], None], str], threading.Thread] | None = None,
+        clock: Clock | None = None,
+        rebuild_threshold: int = 512,
+        max_sleep: float | None = 1.0,
+        quiet_period: float = 0.0,
+        shutdown_timeout: float = 15.0,
+        blocked_after: float | None = None,
+    ) -> None:
+        count = default_loop_count() if loops is None else loops
+        require_count(count, "loops")
+        require_plain_function(chooser, "chooser")
+        if blocked_after is not None:
+            require_seconds(blocked_after, "blocked_after", allow_zero=False)
+        self._name = name
+        self._options = Options(
+            library=library,
+            open_selector=selector_opener(selector),
+            select_strategy=select_strategy,
+            io_ratio=io_ratio,
+            max_pending=max_pending,
+            on_rejected=on_rejected,
+            thread_factory=thread_factory or daemon_thread,
+            clock=clock,
+            rebuild_threshold=rebuild_threshold,
+            max_sleep=max_sleep,
+            quiet_period=quiet_period,
+            shutdown_timeout=shutdown_timeout,
+        )
+        self._termination = Milestone(self._refuse_deadlock)
+        self._patient = _Patient(self._submit_when_room)
+        self._lock = threading.RLock()
+        self._shutdown: Shutdown | None = None  # Any thread, holding _lock.
+
+        with contextlib.ExitStack() as rollback:
+            built = []
+            for index in range(count):
+                built.append(EventLoop(f"{name}-{index}", index, self._options, self))
+                rollback.callback(built[-1].shutdown_gracefully, 0)
+            self._loops = tuple(built)
+            self._threads = [loop._thread for loop in built]
+            self._choose = chooser(self._loops)
+            require_function(self._choose, "what the chooser returns")
+            self._watchdog = Watchdog(name, self._threads, blocked_after) if blocked_after else None
+            rollback.pop_all()
+        for loop in self._loops:
+            loop.termination_future.add_done_callback(self._end_if_no_loop_is_left)
+
+    def __repr__(self) -> str:
+        return f"<EventLoopGroup {self._name} of {len(self._loops)}>"
+
+    # ---- Placement ----
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def loops(self) -> tuple[EventLoop, ...]:
+        return self._loops
+
+    def next(self) -> EventLoop:
+        """The loop that the chooser picks."""
+        return self._choose()
+
+    def loop_for(self, key: Hashable) -> EventLoop:
+        """The same loop for the same key; for `str`, `bytes` and `int`, in every run."""
+        return self._loops[stable_hash(key) % len(self._loops)]
+
+    def statistics(self) -> tuple[LoopStatistics, ...]:
+        """One entry for each loop. From any thread."""
+        return tuple(loop.statistics() for loop in self._loops)
+
+    def _next_turn(self) -> Turn:
+        return self._choose()._turn
+
+    # ---- Structured concurrency ----
+
+    def create_task_group(self) -> TaskGroup:
+        """A nursery whose children run on the loops."""
+        return TaskGroup(self._choose)
+
+    def open_per_loop(
+        self, factory: Callable[[], AbstractAsyncContextManager[T]]
+    ) -> AbstractAsyncContextManager[per_loop.PerLoop[T]]:
+        """Enter `factory()` on all loops at once, each in one task, and leave it there.
+
+        If one fails to start, the others are left again. Leaving is never cancelled, but
+        may take no longer than `shutdown_timeout`. Failures come as an `ExceptionGroup`.
+        """
+        require_function(factory, "factory")
+        return per_loop.open_per_loop(self._loops, factory, self._options.shutdown_timeout)
+
+    def as_completed(
+        self,
+        fn: Callable[[T], Any],
+        items: Iterable[T] | AsyncIterable[T],
+        *,
+        limit: int = 100,
+        key: Callable[[T], Hashable] | None = None,
+    ) -> AbstractAsyncContextManager[fan_out.Results[Any]]:
+        """Call `fn(item)` on the loops, and iterate over the results as they finish.
+
+        At most `limit` are running or unread, and items are taken only as needed. With
+        `key`, an item goes to `loop_for(key(item))`. Leaving the block cancels the rest.
+        A failure cancels the block, which raises an `ExceptionGroup`.
+        """
+        require_function(fn)
+        require_count(limit, "limit")
+        if key is not None:
+            require_plain_function(key, "key")
+
+        def place(item: T) -> EventLoop:
+            return self.next() if key is None else self.loop_for(key(item))
+
+        return fan_out.as_completed(fn, fan_out.iterate(items), limit, place)
+
+    # ---- concurrent.futures.Executor ----
+
+    def map(self, fn: Callable[..., T], *iterables: Iterable[Any], **options: Any) -> Iterator[T]:
+        """`Executor.map`, which here waits for room instead of calling `on_rejected`."""
+        require_function(fn)
+        self._refuse_deadlock("map()")
+        return self._patient.map(fn, *iterables, **options)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """`Executor.shutdown`: begin a graceful shutdown, and with `wait`, see it through."""
+        if wait:
+            self._refuse_deadlock("shutdown()")
+        self.shutdown_gracefully()
+        if cancel_futures:
+            for thread in self._threads:
+                thread.jobs.withdraw_all()
+        if wait:
+            self._termination.result()
+            self._join()
+
+    # ---- Ending ----
+
+    @property
+    def termination_future(self) -> Future[None]:
+        """Done when every loop's thread has been joined, whether or not one crashed."""
+        return self._termination
+
+    def shutdown_gracefully(
+        self, quiet_period: float | None = None, timeout: float | None = None
+    ) -> Future[None]:
+        """Begin to end the group, and return `termination_future`. The first call's times win."""
+        self._begin_shutdown(quiet_period, timeout)
+        return self._termination
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._threads[0].jobs.forked:
+            return
+        self._refuse_deadlock("leaving the group's block")
+        shutdown = self._begin_shutdown(abort=error is not None)
+        if must_not_wait(error):
+            return
+        interrupt = None
+        while not self._termination.done():
+            try:
+                self._termination.result()
+            except KeyboardInterrupt as raised:
+                shutdown.abort()
+                if interrupt or is_ctrl_c(error):
+                    mark_abandoned(raised)
+                    raise
+                interrupt = raised
+        failure = self._conclude(error)
+        if interrupt or failure:
+            raise interrupt or failure  # type: ignore[misc]
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    @trio.lowlevel.enable_ki_protection
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._threads[0].jobs.forked:
+            return
+        self._refuse_deadlock("leaving the group's block")
+        shutdown = self._begin_shutdown(abort=error is not None)
+        ended = Waiter()
+        self._termination.add_done_callback(ended.wake)
+        await leave_block(ended, error, shutdown.abort, lambda: self._conclude(error))
+
+    def _begin_shutdown(
+        self, quiet_period: float | None = None, timeout: float | None = None, abort: bool = False
+    ) -> Shutdown:
+        quiet_period, timeout = self._options.shutdown_times(quiet_period, timeout)
+        if self._threads[0].jobs.forked:
+            raise self._threads[0].jobs.closed_error()
+        with self._lock:
+            is_first = self._shutdown is None
+            shutdown = self._shutdown = self._shutdown or Shutdown(
+                self._threads, quiet_period, timeout, self._options.clock, self._end
+            )
+        if is_first:
+            shutdown.start(abort)
+        elif abort:
+            shutdown.abort()
+        return shutdown
+
+    def _end_if_no_loop_is_left(self, _ended: object) -> None:
+        if all(loop.termination_future.done() for loop in self._loops):
+            self._begin_shutdown(0)
+
+    def _end(self) -> None:
+        if self._watchdog is not None:
+            self._watchdog.stop()
+        self._termination._reach()
+
+    def _join(self) -> None:
+        for shutdown in (self._shutdown, *(loop._shutdown for loop in self._loops)):
+            if shutdown is not None:
+                shutdown.join()
+
+    def _conclude(self, body_error: BaseException | None) -> BaseException | None:
+        """What the block has to raise, now that the group has ended."""
+        self._join()
+        for thread in self._threads:
+            if thread.jobs.crash is not None:
+                return thread.jobs.crash
+        if body_error is None and any(thread.jobs.cut_short for thread in self._threads):
+            return TimeoutError(
+                f"{self._name} still had work at its shutdown timeout, and cancelled it: "
+                "end long-running work before leaving the block, or raise shutdown_timeout"
+            )
+        return None
+
+    def _refuse_deadlock(self, call: str) -> None:
+        for thread in self._threads:
+            thread.jobs.refuse_deadlock(call)
+
+
+class _Patient(concurrent.futures.Executor):
+    """The stock `map`, over a `submit` that waits for room."""
+
+    def __init__(self, submit: Callable[..., Any]) -> None:
+        self.submit = submit  # type: ignore[method-assign]

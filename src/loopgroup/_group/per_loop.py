@@ -1,0 +1,76 @@
+"""One async context manager, entered on every loop."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Generic, TypeVar
+
+import anyio
+
+from .._bridge.waiter import Waiter
+from .._loop.current import current_loop
+from .._loop.event_loop import EventLoop
+from .task_group import TaskGroup
+
+T = TypeVar("T")
+
+
+class PerLoop(Generic[T]):
+    """What `group.open_per_loop()` gives."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        # Any thread, holding _lock.
+        self._values: dict[EventLoop, T] = {}
+
+    def get(self) -> T:
+        """This loop's value. Raises `RuntimeError` on any other thread."""
+        loop = current_loop()
+        with self._lock:
+            if loop in self._values:
+                return self._values[loop]
+        raise RuntimeError(
+            f"{loop.name} has no such value: use it on the loops of the group that opened "
+            "it, inside the open_per_loop() block"
+        )
+
+
+@contextlib.asynccontextmanager
+async def open_per_loop(
+    loops: Sequence[EventLoop],
+    factory: Callable[[], AbstractAsyncContextManager[T]],
+    exit_timeout: float,
+) -> AsyncIterator[PerLoop[T]]:
+    values: PerLoop[T] = PerLoop()
+    all_entered = Waiter()
+    releases: list[Waiter] = []  # Any thread, holding values._lock.
+
+    async def hold() -> None:
+        release = Waiter()
+        with anyio.CancelScope() as scope:
+            async with factory() as value:
+                with values._lock:
+                    values._values[current_loop()] = value
+                    releases.append(release)
+                    if len(releases) == len(loops):
+                        all_entered.wake()
+                # However the block ends, what was entered is left in good order.
+                with contextlib.suppress(anyio.get_cancelled_exc_class()):
+                    await release.wait()
+                scope.shield = True
+                scope.deadline = anyio.current_time() + exit_timeout
+                with values._lock:
+                    del values._values[current_loop()]
+        if scope.cancelled_caught:
+            raise TimeoutError(f"leaving {value!r} took longer than the group's shutdown_timeout")
+
+    async with TaskGroup(lambda: loops[0], wraps_lone_error=False) as holders:
+        for loop in loops:
+            holders.start_soon(hold, loop=loop)
+        await all_entered.wait()
+        yield values
+        for release in releases:
+            release.wake()

@@ -1,0 +1,1 @@
+"""One event loop: its thread, its life and its handle."""

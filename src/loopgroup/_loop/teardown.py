@@ -1,0 +1,124 @@
+"""The last things that a loop does, once it takes no more work."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextvars import Context
+
+from .._aio.private import AsyncioLoop
+from .._errors import logger
+from .._turn.job import Job
+
+_CLOSE_TIMEOUT = 10.0
+
+
+class Teardown:
+    """Loop thread only, but for the fields marked otherwise."""
+
+    def __init__(self, aio: AsyncioLoop) -> None:
+        self._aio = aio
+        self._turn = aio.turn
+        self._jobs = aio.turn.jobs
+        self._news: asyncio.Future[None] | None = None
+        self._begun = False
+        self._out_of_time = False
+        self.cancelled_tasks = 0
+        # Only ever set to true, by any thread.
+        self.abort_channels = False
+        # Any thread, holding the job queue's lock. None once the hooks have run.
+        self.hooks: deque[tuple[Callable[[], object], Context]] | None = deque()
+
+    def begin(self) -> None:
+        self._begun = True
+        self.poke()
+
+    def hurry(self) -> None:
+        """The shutdown timeout has passed."""
+        self._out_of_time = self.abort_channels = True
+        self.poke()
+
+    async def run(self, stop_library: Callable[[], Awaitable[None]]) -> None:
+        await self._until(lambda: self._begun)
+        with self._jobs.lock:
+            self._jobs.on_idle.append(self._poke_from_anywhere)
+        self._turn.on_connection_gone = self.poke
+        await self._until(lambda: not self._jobs.unfinished)
+        await self._cancel_stray_tasks()
+        await self._close_channels()
+        await self._run_hooks()
+        await stop_library()
+        await self._cancel_stray_tasks()
+        await self._aio.shutdown_asyncgens()
+        await self._close_channels()
+        await self._aio.shutdown_default_executor()
+
+    def without_turns(self) -> None:
+        """Finish whatever is left by hand. After run(), that is only late errands."""
+        for errand in self._jobs.refuse_errands():
+            self._turn.run_step(errand)
+        for connection in list(self._turn.connections):
+            connection.abort()
+        self._turn.run_batch()
+
+    def poke(self, _cause: object = None) -> None:
+        if self._news is not None and not self._news.done():
+            self._news.set_result(None)
+
+    def _poke_from_anywhere(self) -> None:
+        self._jobs.run_errand(self.poke)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._news = self._aio.create_future()
+            try:
+                await self._news
+            except asyncio.CancelledError:
+                pass  # Code that cancels asyncio.all_tasks() must not end the loop.
+
+    async def _cancel_stray_tasks(self) -> None:
+        root = {asyncio.current_task()}
+        while strays := asyncio.all_tasks(self._aio) - root:
+            self.cancelled_tasks += len(strays)
+            for task in strays:
+                task.cancel()
+                task.add_done_callback(self.poke)
+            await self._until(lambda: self._out_of_time or all(task.done() for task in strays))
+            if self._out_of_time:
+                await asyncio.sleep(0)
+                for task in asyncio.all_tasks(self._aio) - root:
+                    logger.warning("giving up on %r, which ignores its cancellation", task)
+                return
+
+    async def _close_channels(self) -> None:
+        connections = self._turn.connections
+        while connections:
+            closing, aborting = list(connections), self.abort_channels
+            for connection in closing:
+                if aborting:
+                    connection.abort()
+                else:
+                    connection.face.on_loop_closing(connection, _CLOSE_TIMEOUT)
+
+            def changed(closing: list[object] = closing, aborting: bool = aborting) -> bool:
+                while closing and closing[-1] not in connections:
+                    closing.pop()
+                return not closing or aborting != self.abort_channels
+
+            await self._until(changed)
+
+    async def _run_hooks(self) -> None:
+        while True:
+            with self._jobs.lock:
+                if not self.hooks:
+                    self.hooks = None
+                    return
+                hook, context = self.hooks.popleft()
+            job = Job(self._jobs, hook, (), context)
+            # From an errand, so that the hook does not run inside this task.
+            self._jobs.run_errand(self._jobs.start_now, job)
+            await self._until_ended(job)
+
+    async def _until_ended(self, job: Job) -> None:
+        await self._until(lambda: job.call is None and not self._jobs.unfinished)

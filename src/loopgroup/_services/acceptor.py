@@ -1,0 +1,93 @@
+"""Accepting connections on one loop."""
+
+from __future__ import annotations
+
+import errno
+import socket
+from collections.abc import Callable
+from contextvars import Context
+from math import inf
+from time import monotonic
+
+from .._errors import logger
+from .._selectors.contract import READ
+from .._turn.callbacks import TimerHandle, new_handle
+from .._turn.turn import Turn
+
+_ACCEPTS_PER_TURN = 64
+_PAUSE = 0.1
+# A shortage that returns within this many seconds is the same one, and is not logged again.
+_SAME_SHORTAGE = 10.0
+_SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
+_BROKEN_LISTENER = {errno.EBADF, errno.EINVAL, errno.ENOTSOCK}
+
+
+class Acceptor:
+    """The accepting loop's thread only. `wanted()` is asked before each accept."""
+
+    def __init__(
+        self,
+        turn: Turn,
+        listeners: list[socket.socket],
+        wanted: Callable[[], bool],
+        on_accept: Callable[[socket.socket], None],
+        on_failure: Callable[[BaseException], None],
+    ) -> None:
+        self._turn = turn
+        self._listeners = {listener.fileno(): listener for listener in listeners}
+        self._wanted = wanted
+        self._on_accept = on_accept
+        self._on_failure = on_failure
+        self._pause: TimerHandle | None = None
+        self._last_shortage = -inf
+
+    def start(self) -> None:
+        try:
+            for fd, listener in self._listeners.items():
+                listener.setblocking(False)
+                handle = new_handle(self._accept, (listener, _ACCEPTS_PER_TURN), Context())
+                self._turn.poller.add_callback(fd, READ, handle)
+        except OSError as error:
+            self._on_failure(error)
+
+    def close(self) -> None:
+        # Closing would reset those that the kernel has already completed.
+        for listener in self._listeners.values():
+            self._accept(listener, socket.SOMAXCONN)
+        self._stop()
+        for listener in self._listeners.values():
+            listener.close()
+
+    def _stop(self) -> None:
+        if self._pause is not None:
+            self._pause.cancel()
+        for fd in self._listeners:
+            self._turn.poller.remove_callback(fd, READ)
+
+    def _accept(self, listener: socket.socket, most: int) -> None:
+        for _ in range(most):
+            if not self._wanted():
+                return
+            try:
+                sock, _address = listener.accept()
+            except BlockingIOError:
+                return
+            except OSError as error:
+                if error.errno in _SHORTAGES:
+                    return self._wait_out(error)
+                if error.errno in _BROKEN_LISTENER:
+                    return self._on_failure(error)
+                continue  # That one connection failed before it was accepted.
+            self._on_accept(sock)
+
+    def _wait_out(self, error: OSError) -> None:
+        if monotonic() - self._last_shortage > _SAME_SHORTAGE:
+            logger.error(
+                "cannot accept connections (%s), and will retry every %g s: "
+                "raise the limit (ulimit -n), or set max_connections",
+                error.strerror,
+                _PAUSE,
+            )
+        self._last_shortage = monotonic()
+        self._stop()  # The listener stays readable, and would make the loop spin.
+        self._pause = self._turn.callbacks.call_later(_PAUSE, self.start, context=Context())

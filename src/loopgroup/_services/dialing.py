@@ -1,0 +1,142 @@
+"""Outgoing connections. These run on the loop that will own the channel."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import socket
+import ssl
+from typing import Any
+
+import anyio
+
+from .._bridge.waiter import Waiter
+from .._channel import claims
+from .._channel.channel import Channel
+from .._channel.connection import Connection
+from .._channel.opening import Initializer, open_channel, open_connection
+from .._channel.tls import TlsLayer
+from .._turn.poller import os_error
+from .._turn.turn import Turn
+from .listeners import Address
+
+# How long one address has to itself before the next is tried too (RFC 8305).
+_HEAD_START = 0.25
+
+
+@functools.cache
+def _verifying_context() -> ssl.SSLContext:
+    return ssl.create_default_context()
+
+
+def client_context(tls: ssl.SSLContext | bool | None) -> ssl.SSLContext | None:
+    if tls is None or isinstance(tls, bool):
+        return _verifying_context() if tls else None
+    if not isinstance(tls, ssl.SSLContext):
+        raise TypeError(f"tls must be True or an ssl.SSLContext, not {type(tls).__name__}")
+    return tls
+
+
+async def dial(address: Address) -> socket.socket:
+    family, target = address
+    with contextlib.ExitStack() as on_failure:
+        sock = on_failure.enter_context(socket.socket(family))
+        sock.setblocking(False)
+        # A Unix listener with a full backlog says EAGAIN, and has no event for having room.
+        while (code := sock.connect_ex(target)) == errno.EAGAIN and family == socket.AF_UNIX:
+            await anyio.sleep(0.01)
+        if code == errno.EINPROGRESS:
+            await anyio.wait_writable(sock)
+            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code:
+            raise OSError(code, f"cannot connect to {target!r}: {os_error(code).strerror}")
+        on_failure.pop_all()
+    return sock
+
+
+async def race(addresses: list[Address]) -> socket.socket:
+    """Try the first IPv6 address, then the first IPv4, then the rest. The first to answer wins."""
+    if len(addresses) == 1:
+        return await dial(addresses[0])
+    leaders = [
+        address
+        for family in (socket.AF_INET6, socket.AF_INET)
+        for address in [address for address in addresses if address[0] == family][:1]
+    ]
+    connected: list[socket.socket] = []
+    failures: list[OSError] = []
+
+    async def attempt(address: Address, failed: anyio.Event) -> None:
+        try:
+            connected.append(await dial(address))
+        except OSError as error:
+            failures.append(error)
+            failed.set()
+        else:
+            attempts.cancel_scope.cancel()
+
+    try:
+        async with anyio.create_task_group() as attempts:
+            for address in dict.fromkeys([*leaders, *addresses]):
+                failed = anyio.Event()
+                attempts.start_soon(attempt, address, failed)
+                with anyio.move_on_after(_HEAD_START):
+                    await failed.wait()
+        if connected:
+            return connected.pop(0)
+    finally:
+        for loser in connected:
+            loser.close()
+    summary = "; ".join(str(failure.strerror) for failure in failures)
+    raise OSError(failures[0].errno, summary) from ExceptionGroup("every address failed", failures)
+
+
+async def establish(
+    turn: Turn,
+    sock: socket.socket,
+    initializer: Initializer | None,
+    tls: ssl.SSLContext | None,
+    server_hostname: str | None,
+    handshake_timeout: float,
+    messages: bool,
+) -> Any:
+    """Make `sock` a channel, and return its stream. It is closed if this fails."""
+    claims.claim(sock)
+    connection = open_connection(turn, sock)
+    layer = None
+    try:
+        if tls is not None:
+            layer = await _shake_hands(connection, tls, server_hostname, handshake_timeout)
+    except BaseException:
+        connection.abort()
+        claims.release(connection.fd, sock)
+        sock.close()
+        raise
+
+    def initialize(channel: Channel) -> None:
+        if initializer is not None:
+            initializer(channel)
+        if channel._stream is None:  # Taken now, so that an early EOF leaves the output open.
+            channel.messages() if messages else channel.stream()
+
+    return open_channel(connection, layer, initialize)._stream
+
+
+async def _shake_hands(
+    connection: Connection, context: ssl.SSLContext, server_hostname: str | None, timeout: float
+) -> TlsLayer:
+    done = Waiter()
+    failures: list[BaseException] = []
+
+    def on_ready(error: BaseException | None) -> None:
+        if error is not None:
+            failures.append(error)
+        done.wake()
+
+    layer = TlsLayer(connection, context, server_hostname, server_side=False, on_ready=on_ready)
+    layer.shake_hands(timeout)
+    await done.wait()
+    if failures or connection.closed:
+        raise (failures[0] if failures else connection.error or ConnectionAbortedError())
+    return layer

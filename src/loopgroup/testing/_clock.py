@@ -1,0 +1,101 @@
+"""A clock that moves only when told to."""
+
+from __future__ import annotations
+
+import math
+import threading
+
+import anyio
+
+from .._bridge.waiter import Waiter
+from .._checks import require_seconds
+from .._turn.clock import Driven
+
+# Real seconds to wait for a loop to go idle. One that is blocked, or never rests, is left
+# to catch up.
+_PATIENCE = 1.0
+# Ten steps of 0.1 must reach a deadline of 1.0.
+_ROUNDING = 1e-9
+
+
+class ManualClock:
+    """Pass it as a group's `clock`, and it drives every timer and deadline on the loops.
+
+    That is `schedule`, idle timeouts, and the sleeps and deadlines of asyncio, anyio and
+    trio. The host keeps its own clock.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        # Any thread, holding _lock.
+        self._now = 0.0
+        self._driven: set[Driven] = set()
+
+    def now(self) -> float:
+        """Seconds since the clock was made, which it starts at 0."""
+        with self._lock:
+            return self._now
+
+    async def advance(self, seconds: float) -> None:
+        """Move forward, stopping at each deadline on the way until the loops are idle again."""
+        require_seconds(seconds, "seconds")
+        if seconds == math.inf:
+            raise ValueError("the clock cannot reach infinity: advance it by a finite time")
+        target = self.now() + seconds
+        restless: set[Driven] = set()
+        while True:
+            deadline = await self._settle(restless)
+            if deadline <= target + _ROUNDING:
+                self._move_to(deadline)
+            elif self.now() < target:
+                self._move_to(target)
+            else:
+                return
+
+    def _move_to(self, time: float) -> None:
+        with self._lock:
+            self._now = max(self._now, time)
+            driven = list(self._driven)
+        for one in driven:
+            one.clock_moved()
+
+    async def _settle(self, restless: set[Driven]) -> float:
+        """Return the next deadline, once a round of asking finds that nothing has happened."""
+        before = None
+        with anyio.move_on_after(2 * _PATIENCE):
+            while (reports := await self._ask(restless)) != before:
+                before = reports
+        return min((deadline for _, deadline in (before or {}).values()), default=math.inf)
+
+    async def _ask(self, restless: set[Driven]) -> dict[Driven, tuple[int, float]]:
+        with self._lock:
+            asked = self._driven - restless
+        reports: dict[Driven, tuple[int, float]] = {}  # Any thread, holding _lock.
+        all_in = Waiter()
+
+        def ask(one: Driven) -> None:
+            def report(events: int, deadline: float) -> None:
+                with self._lock:
+                    reports[one] = events, deadline
+                    if len(reports) == len(asked):
+                        all_in.wake()
+
+            one.when_settled(report)
+
+        if not asked:
+            all_in.wake()
+        for one in asked:
+            ask(one)
+        with anyio.move_on_after(_PATIENCE):
+            await all_in.wait()
+        with self._lock:
+            restless |= asked - reports.keys()
+            return dict(reports)
+
+    def _attach(self, driven: Driven) -> None:
+        with self._lock:
+            self._driven.add(driven)
+
+    def _detach(self, driven: Driven) -> None:
+        with self._lock:
+            self._driven.discard(driven)

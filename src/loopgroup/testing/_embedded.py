@@ -1,0 +1,172 @@
+"""A channel with no thread and no socket."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Coroutine
+from contextvars import Context
+from typing import Any
+
+from .._channel.channel import Channel
+from .._channel.connection import Connection
+from .._channel.handler import ChannelHandler
+from .._checks import require_seconds
+from .._loop.submission import Submitter
+from .._turn.turn import Turn
+
+
+class _Nowhere:
+    """A selector and a socket on which nothing ever happens."""
+
+    name = "embedded"
+    waited = 0.0
+
+    def fileno(self) -> int:
+        return 0
+
+    def exchange(self, *args: Any) -> list[Any]:
+        return []
+
+    def recv(self, limit: int) -> bytes:
+        return b""
+
+    def _nothing(self, *args: Any) -> None:
+        pass
+
+    watch = send = wake = close = shutdown = setsockopt = getsockname = getpeername = _nothing
+
+
+class _Loopback(Connection):
+    """Flushed messages, of any type, go to a queue. Incoming ones wait while reading is paused."""
+
+    def __init__(self, turn: Turn, nowhere: Any) -> None:
+        super().__init__(turn, nowhere)
+        self.incoming: deque[Any] = deque()
+        self.sent: deque[Any] = deque()
+        self._unflushed: list[Any] = []
+
+    def write(self, data: Any) -> None:
+        if not self.output_closed:
+            self._unflushed.append(data)
+        is_bytes = isinstance(data, bytes | bytearray | memoryview)
+        super().write(data if is_bytes else b"?")  # For the water marks.
+
+    def flush(self) -> None:
+        if not self.output_closed:
+            self.sent += self._unflushed
+        self._unflushed.clear()
+        self.outbound.flush()
+        while self.outbound.flushed_size:
+            size = len(self.outbound.front())
+            self.note_sent(size, size)
+
+    def feed(self) -> bool:
+        if not self.incoming or self.closing or not self._wants_input():
+            return False
+        self._unread = self.incoming.popleft()
+        self._queue()
+        return True
+
+
+class _EmbeddedLoop(Submitter):
+    """`channel.loop`, for handlers that execute or schedule plain functions."""
+
+    def __init__(self, turn: Turn) -> None:
+        self._turn = turn
+
+    def in_loop(self) -> bool:
+        return threading.get_ident() == self._turn.jobs.thread_id
+
+    def _next_turn(self) -> Turn:
+        return self._turn
+
+
+def _refuse_async(coroutine: Coroutine[Any, Any, None], context: Context, name: str) -> None:
+    coroutine.close()
+    raise TypeError("an EmbeddedChannel runs plain functions only: test async work on a group")
+
+
+class EmbeddedChannel(Channel):
+    """A real pipeline between two queues, run by the calling thread. It starts active.
+
+    Each call below runs whatever is pending, then raises the first exception that fell off
+    the end of the pipeline. As on a socket, such an exception closes the channel.
+    """
+
+    def __init__(self, *handlers: ChannelHandler) -> None:
+        self._time = 0.0
+        self._failures: deque[BaseException] = deque()
+        self._received: deque[Any] = deque()
+        nowhere: Any = _Nowhere()
+        turn = Turn("embedded", lambda: nowhere, manual_now=lambda: self._time)
+        turn.stopping = True  # Never sleep.
+        turn.handle = _EmbeddedLoop(turn)
+        turn.jobs.thread_id = threading.get_ident()
+        turn.jobs.report = lambda context: self._failures.append(context["exception"])
+        turn.jobs.spawn = _refuse_async
+        self._loopback = _Loopback(turn, nowhere)
+        super().__init__(self._loopback)
+        self._start(lambda channel: channel.pipeline.add_last(*handlers))
+        self.run_pending()
+
+    def write_inbound(self, *messages: Any) -> bool:
+        """Have each message arrive as one read. Return whether any can now be read."""
+        self._loopback.incoming += messages
+        self.run_pending()
+        return bool(self._received)
+
+    def write_outbound(self, *messages: Any) -> bool:
+        """Write the messages and flush. Return whether any can now be read."""
+        for message in messages:
+            self.write(message)
+        self.flush()
+        self.run_pending()
+        return bool(self._loopback.sent)
+
+    def read_inbound(self) -> Any:
+        """The oldest message that reached the end of the pipeline, or None."""
+        self.run_pending()
+        return self._received.popleft() if self._received else None
+
+    def read_outbound(self) -> Any:
+        """The oldest message that was flushed towards the socket, or None."""
+        self.run_pending()
+        return self._loopback.sent.popleft() if self._loopback.sent else None
+
+    def end_input(self) -> None:
+        """Have the peer send EOF."""
+        self._loopback.end_input()
+        self.run_pending()
+
+    def advance(self, seconds: float) -> None:
+        """Move this channel's clock forward, running each timer at its deadline."""
+        require_seconds(seconds, "seconds")
+        target = self._time + seconds
+        self.run_pending()
+        while (deadline := self._turn.next_deadline()) <= target:
+            self._time = max(self._time, deadline)
+            self.run_pending()
+        self._time = target
+
+    def run_pending(self) -> None:
+        turn = self._turn
+        turn.run_once()
+        while turn.callbacks.ready or turn.jobs.runnable or self._loopback.feed():
+            turn.run_once()
+        if self._failures:
+            raise self._failures.popleft()
+
+    def finish(self) -> bool:
+        """Close the channel and cancel its timers. Return whether any message is left to read."""
+        self.close()
+        self._turn.jobs.cancel_timed()
+        self.run_pending()
+        return bool(self._received or self._loopback.sent)
+
+    def _keep(self, message: Any) -> None:
+        self._received.append(message)
+
+    def _fell_off(self, error: BaseException) -> None:
+        self._failures.append(error)
+        self._loopback.fail(error)
