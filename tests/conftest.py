@@ -29,6 +29,11 @@ def pytest_addoption(parser):
     parser.addoption("--selector", action="append", choices=SELECTORS, help="default: both")
 
 
+def pytest_configure(config):
+    # Hypothesis asks the collector who refers to an object, and no_leaks freezes the answer.
+    config.addinivalue_line("filterwarnings", "ignore:It looks like `register_random`")
+
+
 def pytest_generate_tests(metafunc):
     for name, option, default in [("host", "--host", HOSTS), ("selector", "--selector", SELECTORS)]:
         if name in metafunc.fixturenames:
@@ -42,7 +47,7 @@ def anyio_backend(host):
 
 @pytest.fixture
 def make_group(selector):
-    """EventLoopGroup on the selector under test. It never wakes unasked, to expose lost wake-ups."""
+    """Groups on the selector under test, which never wake unasked, so a lost wake-up hangs."""
     groups = []
 
     def make(loops=2, **options):

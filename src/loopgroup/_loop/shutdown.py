@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import Context
 
 from .._errors import logger
@@ -81,11 +81,17 @@ class Shutdown:
         """Cancel the work instead of letting it finish."""
         with self._lock:
             self._quiet = None
-        for loop in self._loops:
-            loop.teardown.abort_channels = True
-            loop.jobs.cancel_all(Mercy.CLEAN_UP)
-            loop.post(loop.teardown.poke)
+        self._cancel_work(Mercy.CLEAN_UP)
         self._news.set()
+
+    def _cancel_work(self, mercy: Mercy) -> None:
+        # Choose the jobs on every loop before stopping any: their clean-up may start more.
+        with self._all_queues_locked():
+            condemned = [loop.jobs.condemn(mercy) for loop in self._loops]
+        for loop, jobs in zip(self._loops, condemned, strict=True):
+            loop.teardown.abort_channels = True
+            loop.jobs.stop(jobs)
+            loop.post(loop.teardown.poke)
 
     def join(self) -> None:
         """Call it once `on_end` has been, when the thread is all but gone."""
@@ -128,9 +134,7 @@ class Shutdown:
         if self._wait(self._seal, self._deadline):
             return
         self._report_blocked()
-        for loop in self._loops:
-            loop.teardown.abort_channels = True
-            loop.jobs.cancel_all(Mercy.NONE)
+        self._cancel_work(Mercy.NONE)
         self._wait(self._seal, None)
 
     def _end_threads(self) -> None:
@@ -142,7 +146,7 @@ class Shutdown:
             self._report_blocked()
             for loop in self._loops:
                 loop.post(loop.teardown.hurry)
-                loop.jobs.cancel_all(Mercy.NONE)
+            self._cancel_work(Mercy.NONE)
         for loop in self._loops:
             if loop.thread is not None:
                 loop.thread.join()
@@ -158,13 +162,18 @@ class Shutdown:
                 return condition()
             self._news.wait(quiet_left or (limit.remaining() if limit else None))
 
+    @contextlib.contextmanager
+    def _all_queues_locked(self) -> Iterator[None]:
+        with contextlib.ExitStack() as locks:
+            for loop in self._loops:
+                locks.enter_context(loop.jobs.lock)
+            yield
+
     def _seal(self) -> bool:
         """Refuse all further work, if none is left anywhere."""
         # All the locks at once: work on its way from one loop to another is always
         # unfinished on at least one of them.
-        with contextlib.ExitStack() as locks:
-            for loop in self._loops:
-                locks.enter_context(loop.jobs.lock)
+        with self._all_queues_locked():
             if self._quiet_left() or any(loop.jobs.unfinished for loop in self._loops):
                 return False
             for loop in self._loops:

@@ -23,7 +23,6 @@ from .._bridge.future import Milestone
 from .._errors import logger
 from .._selectors.choice import selector_opener
 from .._turn.callbacks import new_handle
-from .._turn.jobs import Mercy
 from .._turn.turn import Turn
 from .current import clear_loop_locals, this_thread
 from .libraries import AsyncioTasks, TrioGuest
@@ -75,6 +74,7 @@ class LoopThread:
         self.thread: threading.Thread | None = None
         self._when_closing: set[Callable[[], None]] = set()
         self._told_to_finish = False
+        self._unanswered: set[Callable[[int, float], None]] = set()
 
         # Set by the loop's thread before _has_token.
         self._token: EventLoopToken | None = None
@@ -176,10 +176,15 @@ class LoopThread:
                 turn.when_idle.append(report_if_idle)
             else:
                 guest_deadline = max(now + guest_delay, math.nextafter(now, math.inf))
+                with self.jobs.lock:
+                    self._unanswered.discard(report)
                 report(turn.steps - self._probes, min(turn.next_deadline(), guest_deadline))
 
-        if self.thread is None or not self.post(probe):
-            report(0, math.inf)
+        with self.jobs.lock:
+            if self.thread is not None and self.post(probe):
+                self._unanswered.add(report)
+                return
+        report(0, math.inf)
 
     # ---- The loop's own thread ----
 
@@ -216,7 +221,7 @@ class LoopThread:
             self.jobs.crash = self.jobs.crash or crash
             self.jobs.refusal = f"{self.name} crashed ({crash!r}): open a new EventLoopGroup"
         self.begin_closing(lambda: False)
-        self.jobs.cancel_all(Mercy.NONE)
+        self.jobs.cancel_all()
         self.teardown.abort_channels = True
         self.finish()
 
@@ -245,6 +250,9 @@ class LoopThread:
         with self.jobs.lock:
             self.state = LoopState.CLOSED
             self.jobs.thread_id = 0
+            unanswered, self._unanswered = self._unanswered, set()
+        for report in unanswered:
+            report(0, math.inf)
         self._has_token.set()
         self.termination._reach(self.jobs.crash)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import enum
 import traceback
 from collections.abc import Callable, Coroutine
@@ -111,7 +112,9 @@ class Job(Runnable):
                     self._scope.cancel()
                 ending = outcome.Value(await coroutine)
         except BaseException as error:
-            ending = _ending_of(error)
+            # Work that it awaited may have been cancelled just before it was itself.
+            is_echo = self.stop_requested and isinstance(error, concurrent.futures.CancelledError)
+            ending = None if is_echo else _ending_of(error)
             if not in_trio():
                 _explain_trio_calls(error)
         self._scope = None

@@ -224,8 +224,21 @@ class JobQueue:
                 return
             # First, so that a job which starts or repeats before withdraw() sees it.
             job.stop_requested = True
-        if not self.withdraw(job) and job.stage is Stage.RUNNING:
-            self._callbacks.post(new_handle(job.interrupt, (), Context()))
+        self.stop([job])
+
+    def condemn(self, mercy: Mercy) -> list[Job]:
+        """Mark every unfinished job as cancelled, and return them for stop()."""
+        with self.lock:
+            self.mercy = max(self.mercy, mercy)
+            for job in self._unfinished:
+                job.stop_requested = True
+            return list(self._unfinished)
+
+    def stop(self, jobs: list[Job]) -> None:
+        # Withdraw them all first, or the end of a running job would let the next one start.
+        for job in [job for job in jobs if not self.withdraw(job)]:
+            if job.stage is Stage.RUNNING:
+                self._callbacks.post(new_handle(job.interrupt, (), Context()))
 
     def cancel_timed(self) -> None:
         timers: list[TimerHandle] = []
@@ -239,14 +252,8 @@ class JobQueue:
         for job in periodic:
             self.withdraw(job)
 
-    def cancel_all(self, mercy: Mercy) -> None:
-        with self.lock:
-            self.mercy = max(self.mercy, mercy)
-            jobs = list(self._unfinished)
-        # The queue first, or the end of a running job would let the next one start.
-        self.withdraw_all()
-        for job in jobs:
-            self.request_cancel(job)
+    def cancel_all(self) -> None:
+        self.stop(self.condemn(Mercy.NONE))
 
     def withdraw_all(self) -> None:
         with self.lock:
@@ -256,7 +263,7 @@ class JobQueue:
 
     def fail_all(self) -> None:
         """End even the running jobs, for a loop that will never take another turn."""
-        self.cancel_all(Mercy.NONE)
+        self.cancel_all()
         with self.lock:
             jobs = [job for job in self._unfinished if job.stage is Stage.RUNNING]
         for job in jobs:
