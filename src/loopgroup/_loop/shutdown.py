@@ -78,8 +78,10 @@ class Shutdown:
         self._run()
 
     def abort(self) -> None:
-        """Cancel the work instead of letting it finish."""
+        """Cancel the work instead of letting it finish. Only once, to spare its clean-up."""
         with self._lock:
+            if self._quiet is None:
+                return
             self._quiet = None
         self._cancel_work(Mercy.CLEAN_UP)
         self._news.set()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from math import inf
 from time import monotonic
 from typing import Any
 
@@ -20,6 +19,7 @@ JOBS_PER_LOOK = 64
 # A selector that still fails after this many rebuilds in a row will not get better.
 MAX_SELECT_FAILURES = 8
 LONGEST_SLEEP = 86400.0
+FOREVER = float("inf")
 
 
 class Turn:
@@ -42,7 +42,7 @@ class Turn:
         self._manual_time = manual_now is not None
         self._io_ratio = io_ratio
         self._rebuild_threshold = rebuild_threshold
-        self._max_sleep = inf if max_sleep is None else max_sleep
+        self._max_sleep = FOREVER if max_sleep is None else max_sleep
         selector = open_selector()
         self.doorbell = Doorbell(selector.wake)
         self.callbacks = Callbacks(self.doorbell, self.now)
@@ -77,7 +77,7 @@ class Turn:
         callbacks = self.callbacks
         self.turns += 1
         waited = self._select()
-        if callbacks.timers.earliest != inf:
+        if callbacks.timers.earliest != FOREVER:
             callbacks.timers.pop_due(self.now(), callbacks.ready)
         self.run_batch()
         if self.jobs.needs_turn:
@@ -108,7 +108,7 @@ class Turn:
         selector = self.poller.selector
         self.selecting = True
         try:
-            found = self.poller.exchange(None if timeout == inf else timeout, select)
+            found = self.poller.exchange(None if timeout == FOREVER else timeout, select)
             self._select_failures = 0
         except OSError as error:
             found = self._recover_from(error)
@@ -140,7 +140,7 @@ class Turn:
                 timeout = self._max_sleep
                 if self.jobs.needs_turn:
                     deadline = min(deadline, self.jobs.next_deadline())
-                if deadline != inf:
+                if deadline != FOREVER:
                     remaining = deadline - self.now()
                     if remaining <= 0:
                         timeout = 0.0
@@ -227,8 +227,10 @@ class Turn:
                 {"message": f"Exception in callback {item!r}", "exception": error, "handle": item}
             )
         poller = self.poller
-        if poller.flushed and monotonic() - poller.flushed_at >= SEND_DELAY:
-            poller.exchange(0.0, False)
+        if poller.flushed:
+            now = monotonic()
+            if now - poller.flushed_at >= SEND_DELAY:
+                poller.exchange(0.0, False)
 
     def send_flushed(self) -> None:
         """Give the kernel all that it will take, for a loop that is about to stop."""
@@ -237,7 +239,7 @@ class Turn:
 
     def _run_jobs(self, io_seconds: float) -> None:
         jobs = self.jobs
-        deadline = inf
+        deadline = FOREVER
         if self._io_ratio < 100:
             deadline = monotonic() + io_seconds * (100 - self._io_ratio) / self._io_ratio
         for count in range(1, jobs.begin_batch() + 1):
