@@ -83,17 +83,24 @@ def _derive_backend(asyncio_backend: Any) -> type:
 
         @classmethod
         def create_test_runner(cls, options: dict[str, Any]) -> Any:
-            for_asyncio, for_group = _split(options)
-            return _test_runner(asyncio_backend.create_test_runner(for_asyncio), for_group)
+            return _test_runner(asyncio_backend, *_split(options))
 
     return LoopGroupBackend
 
 
 @contextlib.contextmanager
-def _test_runner(runner: Any, group_options: dict[str, Any]) -> Iterator[Any]:
-    group = EventLoopGroup(**group_options)
-    with _as_asyncio(group), runner, group:
+def _test_runner(
+    asyncio_backend: Any, for_asyncio: dict[str, Any], for_group: dict[str, Any]
+) -> Iterator[Any]:
+    with (
+        EventLoopGroup(**for_group) as group,
+        _as_asyncio(group),
+        contextlib.closing(for_asyncio["loop_factory"]()) as loop,
+        asyncio_backend.create_test_runner({**for_asyncio, "loop_factory": lambda: loop}) as runner,
+    ):
         yield runner
+        # Ended on the running loop, so the group's work can still reach the host.
+        loop.run_until_complete(group.__aexit__(None, None, None))
 
 
 def register() -> None:
@@ -101,7 +108,7 @@ def register() -> None:
         return
 
     def explain(attribute: str) -> Any:
-        if attribute.startswith("__"):
+        if "backend" not in attribute:  # Some tools probe everything in sys.modules.
             raise AttributeError(attribute)
         raise LookupError(
             'this version of anyio has no way to add backend="loopgroup": use backend="asyncio" '

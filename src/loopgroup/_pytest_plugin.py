@@ -5,11 +5,41 @@ from collections.abc import Iterator
 from typing import Any
 
 import pytest
+import sniffio
 
+from ._backend import NAME
 from ._group.group import EventLoopGroup
+from ._loop.current import this_thread
+from ._turn.job import TimedJob
+from ._turn.jobs import JobQueue
 
 # Work that is only finishing, such as a handler whose client has just left, gets this long.
 _GRACE = 1.0
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
+    backend = getattr(item, "funcargs", {}).get("anyio_backend")
+    name = backend[0] if isinstance(backend, tuple) and backend else backend
+    if not isinstance(name, str) or name != NAME or this_thread.group is not None:
+        return
+    # anyio keeps one runner at a time, and lends it to any test, whatever that asked for.
+    if (holder := sniffio.current_async_library_cvar.get()) is not None:
+        pytest.fail(
+            f'this test asks for backend "{NAME}", but would run on "{holder}", which an async '
+            "fixture of wider scope keeps open: give anyio_backend that fixture's scope, "
+            "or narrow the fixture's",
+            pytrace=False,
+        )
+
+
+def _count_scheduled(jobs: JobQueue) -> int:
+    """A periodic job has no timer while it runs, and a shutdown stops it without a word."""
+    with jobs.lock:
+        return jobs.timers.live + sum(
+            isinstance(job, TimedJob) and bool(job.period) and not job.stop_requested
+            for job in jobs._unfinished
+        )
 
 
 @pytest.fixture
@@ -28,7 +58,7 @@ def loop_group(request: pytest.FixtureRequest) -> Iterator[EventLoopGroup]:
         thread.aio.set_exception_handler(note)
     yield group
 
-    if scheduled := sum(loop.scheduled_jobs for loop in group.statistics()):
+    if scheduled := sum(_count_scheduled(thread.jobs) for thread in group._threads):
         problems.append(f"{scheduled} scheduled job(s) were left pending: cancel or await them")
     group.shutdown_gracefully(0, _GRACE)
     group.shutdown()

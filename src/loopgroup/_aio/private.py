@@ -7,11 +7,12 @@ These overrides give its turn, scheduling and stream transports to a Turn.
 from __future__ import annotations
 
 import asyncio
+import logging
 import selectors
 import socket
 import sys
 import time
-from asyncio import sslproto, trsock
+from asyncio import base_events, sslproto, trsock
 from contextvars import Context, copy_context
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +36,7 @@ else:
     from asyncio.transports import _FlowControlMixin as _FlowControl
 
 _SCHEDULING = ("call_soon", "call_soon_threadsafe", "call_later", "call_at")
+_stock_logger = logging.getLogger("asyncio")
 
 
 class _Transport(SocketTransport, _FlowControl):  # type: ignore[misc]
@@ -111,6 +113,24 @@ class _ReadyStandIn:
 
     def clear(self) -> None:
         pass
+
+
+class _ReadinessHandle(Handle):
+    """A reader's or writer's callback. Only the loop's thread cancels one, so it can let go."""
+
+    __slots__ = ()
+
+    def __init__(self, callback: Any, args: tuple[Any, ...], context: Context | None) -> None:
+        self.callback = callback
+        self.args = args
+        self.context = copy_context() if context is None else context
+        self.is_cancelled = False
+
+    def cancel(self) -> None:
+        # The future of a sock_* call holds its handle, and is among the handle's arguments.
+        self.is_cancelled = True
+        self.callback = None
+        self.args = ()
 
 
 class AsyncioLoop(_StockLoop):  # type: ignore[misc]
@@ -196,7 +216,9 @@ class AsyncioLoop(_StockLoop):  # type: ignore[misc]
             self._current_handle = None
         took = time.monotonic() - began
         if self._debug and took >= self.slow_callback_duration:
-            asyncio.log.logger.warning("Executing %r took %.3f seconds", handle, took)  # type: ignore[attr-defined]
+            culprit = base_events._format_handle(handle)  # type: ignore[attr-defined]
+            _stock_logger.warning("Executing %s took %.3f seconds", culprit, took)
+        del handle  # A traceback may keep this frame, and would form a cycle with its task.
 
     def default_exception_handler(self, context: dict[str, Any]) -> None:
         if self.turn.handle is None:
@@ -217,12 +239,12 @@ class AsyncioLoop(_StockLoop):  # type: ignore[misc]
     def _add_reader(
         self, fd: Any, callback: Any, *args: Any, context: Context | None = None
     ) -> Handle:
-        return self._watch(fd, READ, new_handle(callback, args, context))
+        return self._watch(fd, READ, _ReadinessHandle(callback, args, context))
 
     def _add_writer(
         self, fd: Any, callback: Any, *args: Any, context: Context | None = None
     ) -> Handle:
-        return self._watch(fd, WRITE, new_handle(callback, args, context))
+        return self._watch(fd, WRITE, _ReadinessHandle(callback, args, context))
 
     def _remove_reader(self, fd: Any) -> bool:
         return not self.is_closed() and self.turn.poller.remove_callback(fd, READ)

@@ -8,7 +8,7 @@ from contextvars import Context
 from math import inf
 from typing import Any
 
-from .._channel.connection import Connection
+from .._channel.connection import BY_FULL_INBOX, Connection
 from .._channel.face import Face, Sink
 
 
@@ -24,6 +24,7 @@ class ProtocolFace(Face):
         self.protocol: Any = None
         self._is_buffered = False
         self._told_to_pause = False
+        self.close_pending = False
         self.write_refusal: str | None = None
         self.after_close: Callable[[], None] | None = None
         self.on_error: Callable[[BaseException], None] | None = None
@@ -41,6 +42,15 @@ class ProtocolFace(Face):
         else:
             self._sink.write(data)
         connection.flush()
+
+    def close(self) -> None:
+        if self._told_to_pause:
+            # A paused protocol may hold bytes back, as asyncio's TLS does with its last
+            # records, and counts on being resumed to write them.
+            self.close_pending = True
+            self._connection.pause(BY_FULL_INBOX)
+        else:
+            self._sink.close(inf)
 
     def tell_of_connection(self) -> None:
         try:
@@ -89,7 +99,7 @@ class ProtocolFace(Face):
             self._fail(error, "Fatal error: protocol.eof_received() call failed.")
         else:
             if not keep_open:
-                self._sink.close(inf)
+                self.close()
 
     def on_writability(self) -> None:
         if self._connection.writable:
@@ -109,6 +119,8 @@ class ProtocolFace(Face):
             raise
         except BaseException as error:
             self._report(error, f"protocol.{method}() failed")
+        if self.close_pending and not self._told_to_pause:
+            self._sink.close(inf)
 
     def on_closed(self, error: BaseException | None) -> None:
         try:

@@ -7,7 +7,6 @@ import contextlib
 import warnings
 from collections.abc import Callable, Iterable
 from contextvars import Context
-from math import inf
 from typing import Any
 
 from .._channel.connection import BY_SETUP, BY_USER, Connection
@@ -66,7 +65,7 @@ class SocketTransport(asyncio.Transport):
         self._face.on_error = on_error
 
     def __repr__(self) -> str:
-        state = "closing" if self._connection.closing else "open"
+        state = "closing" if self.is_closing() else "open"
         return f"<{type(self).__name__} fd={self._connection.fd} {state}>"
 
     def __del__(self, warn: Any = warnings.warn) -> None:
@@ -86,10 +85,10 @@ class SocketTransport(asyncio.Transport):
         self._face.set_protocol(protocol)
 
     def is_closing(self) -> bool:
-        return self._connection.closing
+        return self._connection.closing or self._face.close_pending
 
     def is_reading(self) -> bool:
-        return not self._connection.closing and not self._connection.pauses & BY_USER
+        return not self.is_closing() and not self._connection.pauses & BY_USER
 
     def pause_reading(self) -> None:
         self._connection.pause(BY_USER)
@@ -108,7 +107,7 @@ class SocketTransport(asyncio.Transport):
         return True
 
     def write_eof(self) -> None:
-        if not self._connection.closing:
+        if not self.is_closing():
             self._face.write_refusal = "Cannot call write() after write_eof()"
             self._sink.shutdown_output()
 
@@ -129,8 +128,8 @@ class SocketTransport(asyncio.Transport):
         self._connection.set_water_marks(low, high)
 
     def close(self) -> None:
-        if not self._connection.closing:
-            self._sink.close(inf)
+        if not self.is_closing():
+            self._face.close()
 
     def abort(self) -> None:
         self._connection.abort()

@@ -1,0 +1,128 @@
+"""anyio's own tests: every one that passes on the stock asyncio loop must pass on ours.
+
+They come from the source release of the installed anyio, fetched with pip at each run.
+"""
+
+import gc
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
+import threading
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import pytest
+from comparison import Result, Variant, compare, run_variants
+
+# These look up outside names, or bind other interfaces.
+BEYOND_LOOPBACK = {
+    "test_bind_link_local",
+    "test_connect_tcp_getaddrinfo_context",
+    "test_create_connected_socket_bound_to_port",
+    "test_create_connected_socket_bound_to_port_unspecified_family",
+    "test_create_socket_bound_to_port",
+    "test_create_unbound_socket",
+    "test_happy_eyeballs",
+    "test_tcp_listener_dualstack_disabled",
+    "test_tcp_listener_same_port",
+}
+# anyio marks all of these classes "network", but the rest of their tests stay on loopback.
+ON_LOOPBACK = {"TestConnectedUDPSocket", "TestTCPListener", "TestUDPSocket"}
+
+
+def localhost_has_ipv6() -> bool:
+    """If the hosts file does not say so, looking it up asks a name server."""
+    lines = (line.partition("#")[0].split() for line in Path("/etc/hosts").read_text().splitlines())
+    return any(words[:1] == ["::1"] and "localhost" in words for words in lines)
+
+
+def is_wanted(item: Any) -> bool:
+    group, parameters = item.parent.name, item.name.partition("[")[2]
+    if item.originalname in BEYOND_LOOPBACK:
+        return False
+    if item.get_closest_marker("network") and group not in ON_LOOPBACK:
+        return False
+    if "ipv6" in parameters and not localhost_has_ipv6():
+        return False
+    # This release miscounts a datagram's header, so each waits out its timeout on any loop.
+    if group == "TestUDPSocketBackpressure" and sys.version_info[:3] == (3, 13, 0):
+        return False
+    return "trio" not in parameters and "uvloop" not in parameters
+
+
+def join_stopping_workers() -> None:
+    for thread in threading.enumerate():
+        if getattr(thread, "stopping", False):
+            thread.join(5)
+
+
+class Plugin:
+    def __init__(self, results: dict[str, Result]) -> None:
+        self._results = results
+
+    def pytest_collection_modifyitems(self, items: list[Any]) -> None:
+        items[:] = filter(is_wanted, items)
+        for item in items:
+            backend = item.callspec.params.get("anyio_backend") if "[" in item.name else None
+            # anyio always turns debug mode on, where we schedule by another path. Its runs
+            # with eager tasks keep that, and the plain ones take the path that users do.
+            if backend == ("asyncio", {"debug": True}):
+                backend[1]["debug"] = False
+        gc.freeze()  # Many tests search the heap, which by now is mostly pytest's.
+
+    @pytest.fixture(autouse=True)
+    def settle_workers(self, request: pytest.FixtureRequest) -> Iterator[None]:
+        """anyio tells its worker threads to end and does not wait, yet some tests count on it."""
+        join_stopping_workers()
+        collect = gc.collect
+
+        def join_and_collect() -> int:
+            join_stopping_workers()
+            return collect()
+
+        with pytest.MonkeyPatch.context() as patch:
+            if request.node.name == "test_asyncio_run_does_not_leak_event_loop":
+                patch.setattr(gc, "collect", join_and_collect)
+            yield
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if not report.passed:
+            self._results[report.nodeid] = Result(report.outcome, report.longreprtext)
+        elif report.when == "call":
+            self._results[report.nodeid] = Result("passed")
+
+
+def run_variant(name: str, report: str) -> int:
+    variant = Variant(name)
+    options = ["-q", "-p", "no:cacheprovider", f"--basetemp={report}-tmp"]
+    status = pytest.main(options, plugins=[Plugin(variant.results)])
+    variant.save(report)
+    return 0 if status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) else status
+
+
+def fetch_source(folder: str) -> Path:
+    release = version("anyio")
+    download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder]
+    subprocess.run([*download, "--no-binary=anyio", f"anyio=={release}"], check=True)
+    with tarfile.open(Path(folder, f"anyio-{release}.tar.gz")) as archive:
+        archive.extractall(folder, filter="data")
+    return Path(folder, f"anyio-{release}")
+
+
+def main() -> int:
+    print(f"anyio {version('anyio')} on Python {sys.version.split()[0]}", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        results = run_variants(
+            [sys.executable, str(Path(__file__).resolve())],
+            cwd=fetch_source(folder),
+            env={**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+        )
+    return compare(results, exceptions={}, at_least=700)
+
+
+if __name__ == "__main__":
+    sys.exit(run_variant(*sys.argv[1:]) if sys.argv[1:] else main())
