@@ -1,5 +1,8 @@
 """Netty's EventLoopGroup for trio and anyio programs."""
 
+import importlib as _importlib
+import typing as _typing
+
 from . import _backend, codecs, handlers, testing
 from ._backend import new_event_loop
 from ._bridge.future import Future, ScheduledFuture
@@ -59,5 +62,17 @@ __all__ = [
     "round_robin",
     "testing",
 ]
+
+# These need extras, so they are imported at first use, and `import *` leaves them out.
+if _typing.TYPE_CHECKING:
+    from . import asgi as asgi
+    from . import prometheus as prometheus
+else:
+
+    def __getattr__(name):
+        if name in ("asgi", "prometheus"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 _backend.register()

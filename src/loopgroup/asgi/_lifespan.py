@@ -1,0 +1,92 @@
+"""The ASGI lifespan protocol.
+
+uvicorn's own driver cannot be cancelled, and logs a failure where a caller needs it raised.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+from .._errors import logger
+from .._loop.current import current_loop
+from ._uvicorn import Config
+
+
+class LifespanError(RuntimeError):
+    """The app's start-up or shutdown failed. The message is one line."""
+
+
+class Lifespan:
+    """One run of the app's lifespan. Its loop's thread only."""
+
+    def __init__(self, config: Config) -> None:
+        self.state: dict[str, Any] = {}
+        self._config = config
+        self._events: asyncio.Queue[dict[str, str]] = asyncio.Queue()
+        self._task: asyncio.Task[None] | None = None
+        self._phase = "startup"
+        self._answered = asyncio.Event()
+        self._refusal: str | None = None
+        self._error: BaseException | None = None
+
+    async def start(self) -> None:
+        if self._config.lifespan == "off":
+            return
+        self._task = asyncio.create_task(self._call_app(), name="lifespan")
+        await self._ask("startup")
+        if self._error and self._refusal is None and self._config.lifespan == "auto":
+            # Raising is how the specification lets an app say that it has no lifespan.
+            if current_loop().index == 0:
+                logger.info("serving without a lifespan, for which the app raised %r", self._error)
+            self._error = None
+        self._raise_failure()
+
+    async def stop(self) -> None:
+        if self._task is not None and not self._task.done():
+            await self._ask("shutdown")
+        self._raise_failure()
+
+    async def cancel(self) -> None:
+        """End the app's call, if it has not returned."""
+        if self._task is not None and self._task.cancel():
+            await asyncio.wait([self._task])
+
+    async def _ask(self, phase: str) -> None:
+        self._phase = phase
+        self._answered.clear()
+        self._events.put_nowait({"type": f"lifespan.{phase}"})
+        await self._answered.wait()
+
+    async def _call_app(self) -> None:
+        versions = {"version": self._config.asgi_version, "spec_version": "2.0"}
+        scope = {"type": "lifespan", "asgi": versions, "state": self.state}
+        try:
+            await self._config.loaded_app(scope, self._events.get, self._send)
+        except BaseException as error:  # sys.exit() is a common way to refuse to start.
+            self._error = error
+        finally:
+            self._answered.set()
+
+    async def _send(self, message: dict[str, Any]) -> None:
+        kind = message["type"]
+        # Starlette reports a background task's crash as a failed shutdown, unasked.
+        if kind in ("lifespan.startup.failed", "lifespan.shutdown.failed"):
+            self._refusal = str(message.get("message", ""))
+        elif kind != f"lifespan.{self._phase}.complete":
+            raise RuntimeError(f"expected lifespan.{self._phase}.complete or .failed, not {kind!r}")
+        if self._answered.is_set() and self._refusal is not None:
+            logger.error("the app's lifespan failed while it was serving:\n%s", self._refusal)
+        self._answered.set()
+
+    def _raise_failure(self) -> None:
+        if self._error is not None:
+            cause = f"{type(self._error).__name__}: {self._error}"
+        elif self._refusal is not None:
+            cause = self._refusal.strip() or "it gave no reason"
+        else:
+            return
+        raise LifespanError(
+            f"the app's lifespan {self._phase} failed on {current_loop().name}: "
+            + " ".join(cause.split())
+        ) from self._error

@@ -1,0 +1,177 @@
+"""One listener in front of a worker on each loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import socket
+import ssl
+import sys
+import sysconfig
+from dataclasses import dataclass
+
+import anyio
+from anyio.abc import TaskStatus
+
+from .._channel import claims
+from .._channel.channel import Channel
+from .._checks import require_count, require_seconds
+from .._errors import logger
+from .._group.group import EventLoopGroup
+from .._group.sizing import gil_is_on
+from .._loop.current import current_loop
+from .._services import listeners
+from .._services.client import Recipe
+from .._services.server import Server
+from ._uvicorn import Config
+from ._worker import Worker
+
+_HANDSHAKE_TIMEOUT = 10.0
+_UDS_MODE = 0o666  # As uvicorn has it: the proxy in front is usually another user.
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where and how to listen."""
+
+    host: str | None
+    port: int
+    uds: str | os.PathLike[str] | None
+    sock: socket.socket | None
+    tls: ssl.SSLContext | None
+    backlog: int | None
+    max_connections: int | None
+
+    def __post_init__(self) -> None:
+        if bool(self.port) + (self.uds is not None) + (self.sock is not None) > 1:
+            raise ValueError("port, uds and sock each say where to listen: pass only one")
+        if self.backlog is not None:
+            require_count(self.backlog, "backlog", least=0)
+        if self.max_connections is not None:
+            require_count(self.max_connections, "max_connections")
+
+    async def listen(self, at_end: contextlib.ExitStack) -> list[socket.socket]:
+        if self.sock is not None:
+            socks = [self._adopt(self.sock)]
+        elif self.uds is not None:
+            sock, remove_file = listeners.listen_unix(os.fspath(self.uds), self.backlog, _UDS_MODE)
+            at_end.callback(remove_file)
+            socks = [sock]
+        else:
+            socks = await listeners.listen_tcp(self.host, self.port, self.backlog, False)
+        for sock in socks:
+            at_end.callback(claims.release, claims.claim(sock), sock)
+            at_end.enter_context(sock)
+        return socks
+
+    def _adopt(self, sock: socket.socket) -> socket.socket:
+        claims.require_open_socket(sock)
+        address = sock.getsockname()
+        if sock.type != socket.SOCK_STREAM or not address or address[1:2] == (0,):
+            raise ValueError("the socket must be a stream socket that is bound to an address")
+        if self.backlog is not None or not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            listeners.listen(sock, self.backlog)
+        return sock
+
+
+class _AsgiServer(Server):
+    """A server that passes its ending on to the workers, since protocols cannot hear of it."""
+
+    _workers: tuple[Worker, ...]  # Set once, before any other thread has the server.
+
+    async def drain(self, timeout: float | None = None) -> None:
+        if timeout is not None:
+            require_seconds(timeout, "timeout")
+        try:
+            with anyio.move_on_after(timeout):
+                await super().drain()
+                for worker in self._workers:
+                    await worker.requests_ended.wait()
+        finally:
+            self._cut()  # Which finds nothing to cut if the wait was seen through.
+
+    def _begin_draining(self) -> None:
+        super()._begin_draining()
+        for worker in self._workers:
+            worker.drain(self._cut)
+
+    def _cut(self) -> None:
+        super()._cut()
+        for worker in self._workers:
+            worker.cut()
+
+
+async def serve(
+    config: Config, group: EventLoopGroup, endpoint: Endpoint, task_status: TaskStatus[Server]
+) -> None:
+    _check(config, group, endpoint)
+    workers = tuple(Worker(config, loop) for loop in group.loops)
+
+    def create_protocol() -> asyncio.Protocol:
+        return workers[current_loop().index].protocols.create()
+
+    tls = endpoint.tls or config.ssl
+    recipe = Recipe(None, None, False, create_protocol, tls, _HANDSHAKE_TIMEOUT, _log_failure)
+    await anyio.lowlevel.checkpoint_if_cancelled()
+    with contextlib.ExitStack() as at_end:
+        # Before the lifespans, so that a port in use costs no start-up.
+        socks = await endpoint.listen(at_end)
+        server = _AsgiServer(socks, recipe, group.next, group.loops[0], endpoint.max_connections)
+        server._workers = workers
+        try:
+            await _run(server, group, task_status)
+        except BaseException:
+            for worker in workers:
+                if worker.failure is not None:
+                    logger.error("%s", worker.failure, exc_info=worker.failure.__cause__)
+            raise
+    if failures := [worker.failure for worker in workers if worker.failure is not None]:
+        for other in failures[1:]:
+            failures[0].add_note(str(other))
+        raise failures[0]
+
+
+async def _run(server: _AsgiServer, group: EventLoopGroup, task_status: TaskStatus[Server]) -> None:
+    failure = None
+    async with group.create_task_group() as tasks:
+        try:
+            # One at a time, because lifespans are written for a process of their own.
+            for worker in server._workers:
+                await tasks.start(worker.run, server._ended.wait, server._cut, loop=worker.loop)
+            _warn_if_gil_came_back()
+            await server._serve(group.loops, task_status)
+        except Exception as error:
+            failure = error  # Kept from the task group, which would wrap it.
+            server._cut()
+    if failure is not None:
+        raise failure
+
+
+def _check(config: Config, group: EventLoopGroup, endpoint: Endpoint) -> None:
+    if not isinstance(group, EventLoopGroup):
+        raise TypeError(f"group must be an EventLoopGroup, not {type(group).__name__}")
+    if group._options.library != "asyncio":
+        raise ValueError(
+            'uvicorn runs apps on asyncio: open the group without library="trio" '
+            "(the host can still be trio)"
+        )
+    if endpoint.tls is not None and config.ssl is not None:
+        raise ValueError("tls and the ssl_* options both set up TLS: pass only one")
+    if config.timeout_graceful_shutdown is not None:
+        require_seconds(config.timeout_graceful_shutdown, "timeout_graceful_shutdown")
+
+
+def _log_failure(error: BaseException, channel: Channel) -> None:
+    """uvicorn catches what the app raises, so this is its own, and costs one connection."""
+    logger.error("the HTTP protocol failed on %r", channel, exc_info=error)
+
+
+def _warn_if_gil_came_back() -> None:
+    was_asked_for = getattr(sys.flags, "gil", None) == 1
+    if sysconfig.get_config_var("Py_GIL_DISABLED") and gil_is_on() and not was_asked_for:
+        logger.warning(
+            "an import has turned the GIL back on, so the loops cannot run Python in parallel: "
+            "upgrade or remove the extension that Python's RuntimeWarning names, "
+            "or set PYTHON_GIL=0 if you know it to be thread-safe"
+        )

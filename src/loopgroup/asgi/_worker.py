@@ -1,0 +1,123 @@
+"""One loop's share of an ASGI service, from its lifespan's start-up to its shutdown."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+import anyio
+from anyio.abc import TaskStatus
+
+from .._bridge.future import Milestone
+from .._errors import logger
+from .._loop.event_loop import EventLoop
+from ._lifespan import Lifespan, LifespanError
+from ._uvicorn import Config, Protocols
+
+_TICK = 0.5  # Also how long a drain waits for a new connection's first request.
+
+
+class Worker:
+    """Its loop's thread only, except that any thread may call drain() and cut()."""
+
+    def __init__(self, config: Config, loop: EventLoop) -> None:
+        self.loop = loop
+        self.requests_ended = Milestone(lambda call: None)
+        self.failure: LifespanError | None = None  # The host reads it once run() has ended.
+        self._config = config
+        self._lifespan = Lifespan(config)
+        self.protocols = Protocols(config, self._lifespan.state)
+        self._ticker: asyncio.TimerHandle | None = None
+        self._drain_limit: asyncio.TimerHandle | None = None
+        self._is_draining = False
+        self._was_cut = asyncio.Event()
+
+    def drain(self, cut_server: Callable[[], None]) -> None:
+        self.loop._turn.jobs.run_errand(self._drain, cut_server)
+
+    def cut(self) -> None:
+        self.loop._turn.jobs.run_errand(self._was_cut.set)
+
+    async def run(
+        self,
+        connections_ended: Callable[[], Awaitable[object]],
+        cut_server: Callable[[], None],
+        *,
+        task_status: TaskStatus[None],
+    ) -> None:
+        """It is a job throughout, so a closing group waits for requests and the lifespan."""
+        has_started = False
+        try:
+            await self._lifespan.start()
+            has_started = True
+            self._tick()
+            task_status.started()
+            await connections_ended()
+            await self._let_requests_finish()
+        except anyio.get_cancelled_exc_class():
+            cut_server()
+            raise
+        finally:
+            limit = self.loop._options.shutdown_timeout
+            with anyio.move_on_after(limit, shield=True) as clean_up:
+                if has_started:
+                    await connections_ended()
+                    await self._cancel_requests()
+                    self._note_requests_ended()
+                    await self._stop_lifespan()
+                await self._lifespan.cancel()
+            self._note_requests_ended()
+            if clean_up.cancelled_caught:
+                self.failure = LifespanError(
+                    f"the app did not shut down on {self.loop.name} within {limit:g} s: "
+                    "shorten its clean-up, or raise the group's shutdown_timeout"
+                )
+                with anyio.CancelScope(deadline=0):
+                    await self._lifespan.cancel()
+
+    def _tick(self) -> None:
+        self._ticker = asyncio.get_running_loop().call_later(_TICK, self._tick)
+        self.protocols.refresh_headers()
+        if self._is_draining:
+            self.protocols.dismiss()
+
+    def _drain(self, cut_server: Callable[[], None]) -> None:
+        if self._is_draining or self._ticker is None:
+            return
+        self._is_draining = True
+        if (limit := self._config.timeout_graceful_shutdown) is not None:
+            self._drain_limit = asyncio.get_running_loop().call_later(limit, cut_server)
+        self._ticker.cancel()
+        self._tick()
+
+    async def _let_requests_finish(self) -> None:
+        """Those that are left run background tasks, or have lost their clients."""
+        async with anyio.create_task_group() as race:
+
+            async def watch() -> None:
+                while self.protocols.tasks:
+                    await asyncio.wait(self.protocols.tasks)
+                race.cancel_scope.cancel()
+
+            race.start_soon(watch)
+            await self._was_cut.wait()
+            race.cancel_scope.cancel()
+
+    async def _cancel_requests(self) -> None:
+        if tasks := [task for task in self.protocols.tasks if task.cancel()]:
+            logger.warning("%s cancelled %d unfinished request(s)", self.loop.name, len(tasks))
+            await asyncio.wait(tasks)
+
+    def _note_requests_ended(self) -> None:
+        for timer in (self._ticker, self._drain_limit):
+            if timer is not None:
+                timer.cancel()
+        self._ticker = None
+        if not self.requests_ended.done():
+            self.requests_ended._reach()
+
+    async def _stop_lifespan(self) -> None:
+        try:
+            await self._lifespan.stop()
+        except LifespanError as error:
+            self.failure = error  # Raised here, it would come out wrapped, once for each loop.
