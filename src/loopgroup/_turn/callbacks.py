@@ -65,6 +65,8 @@ class Handle(Runnable):
             self.context.run(self.callback, args[0])
         else:
             self.context.run(self.callback, *args)
+        # A traceback keeps the frames below it, and through them would keep its own task.
+        self = args = None  # type: ignore[assignment]
 
     def cancel(self) -> None:
         # Only a flag: this may be another thread, while the loop is reading the fields.

@@ -215,6 +215,7 @@ class Turn:
             except BaseException:
                 callbacks.ready[:0] = batch[index + 1 :]
                 raise
+        item = None  # As in Handle.run().
 
     def run_step(self, item: Runnable) -> None:
         self.steps += 1
@@ -226,6 +227,7 @@ class Turn:
             self.jobs.report(
                 {"message": f"Exception in callback {item!r}", "exception": error, "handle": item}
             )
+        item = None  # type: ignore[assignment]  # As in Handle.run().
         poller = self.poller
         if poller.flushed:
             now = monotonic()
