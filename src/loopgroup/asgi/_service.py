@@ -167,9 +167,12 @@ def _log_failure(error: BaseException, channel: Channel) -> None:
     logger.error("the HTTP protocol failed on %r", channel, exc_info=error)
 
 
+def _gil_was_asked_for() -> bool:
+    return getattr(sys.flags, "gil", None) == 1
+
+
 def _warn_if_gil_came_back() -> None:
-    was_asked_for = getattr(sys.flags, "gil", None) == 1
-    if sysconfig.get_config_var("Py_GIL_DISABLED") and gil_is_on() and not was_asked_for:
+    if sysconfig.get_config_var("Py_GIL_DISABLED") and gil_is_on() and not _gil_was_asked_for():
         logger.warning(
             "an import has turned the GIL back on, so the loops cannot run Python in parallel: "
             "upgrade or remove the extension that Python's RuntimeWarning names, "
