@@ -74,6 +74,8 @@ class ByteToMessageDecoder(ChannelHandler):
             self.__is_decoding = False
         if ctx.is_removed:
             self.__pass_on_the_rest(ctx)
+        elif ctx.channel._connection.is_deaf():
+            buffer.clear()  # Frames that follow a close are unwanted, not oversized.
         elif len(buffer) > self.max_buffered:
             buffer.clear()
             ctx.fire_exception_caught(
@@ -94,7 +96,7 @@ class ByteToMessageDecoder(ChannelHandler):
                     )
             except Exception as error:
                 frame = None
-                self.exception_caught(ctx, error)
+                ctx._caught(error)
             if frame is not None:
                 self.__has_yielded = True
                 ctx.fire_channel_read(frame)
@@ -305,9 +307,9 @@ class TextCodec(ChannelHandler):
         is_frame = ctx._follows(ByteToMessageDecoder)
         try:
             text = self._decoder.decode(message, final=is_frame)
-        except UnicodeDecodeError as error:
+        except UnicodeError as error:
             self._decoder.reset()
-            raise CorruptFrameError(f"a frame is not {self._encoding}: {error.reason}") from error
+            raise CorruptFrameError(f"a frame is not {self._encoding}: {error}") from error
         if text or is_frame:
             ctx.fire_channel_read(text)
 

@@ -64,16 +64,20 @@ class IdleStateHandler(ChannelHandler):
         # The channel's loop only.
         self._timers: dict[IdleState, TimerHandle] = {}
         self._reported: dict[IdleState, float] = {}
+        self._time_left: dict[IdleState, float] = {}  # While the channel is between loops.
 
     def handler_added(self, ctx: HandlerContext) -> None:
-        self._arm_all(ctx)
+        ctx.channel._connection.note_activity_from_now()
+        self._arm_all(ctx, self._limits)
 
     def channel_registered(self, ctx: HandlerContext) -> None:
         if not self._timers:
-            self._arm_all(ctx)
+            self._arm_all(ctx, self._time_left)
         ctx.fire_channel_registered()
 
     def channel_unregistered(self, ctx: HandlerContext) -> None:
+        now = ctx.channel._connection.turn.now()
+        self._time_left = {state: timer.deadline - now for state, timer in self._timers.items()}
         self.handler_removed(ctx)
         ctx.fire_channel_unregistered()
 
@@ -81,11 +85,10 @@ class IdleStateHandler(ChannelHandler):
         while self._timers:
             self._timers.popitem()[1].cancel()
 
-    def _arm_all(self, ctx: HandlerContext) -> None:
-        connection = ctx.channel._connection
-        connection.note_activity_from_now()
-        for state, limit in self._limits.items():
-            self._arm(ctx, state, connection.turn.now() + limit)
+    def _arm_all(self, ctx: HandlerContext, delays: dict[IdleState, float]) -> None:
+        now = ctx.channel._connection.turn.now()
+        for state, delay in delays.items():
+            self._arm(ctx, state, now + delay)
 
     def _arm(self, ctx: HandlerContext, state: IdleState, when: float) -> None:
         callbacks = ctx.channel._connection.turn.callbacks

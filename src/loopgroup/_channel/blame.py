@@ -50,7 +50,7 @@ def input_error(channel: Channel) -> Exception:
     connection = channel._connection
     if isinstance(connection.error, PeerError):
         return about(channel, connection.error)
-    if connection.input_closed:
+    if channel._saw_eof:
         return about(channel, anyio.EndOfStream())
     if connection.error is not None:
         return _broken(channel, connection.error)

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import socket
-import struct
 import threading
-from collections import deque
 from collections.abc import Callable
-from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from .._bridge.future import Future, Milestone
 from .._bridge.waiter import Waiter, checkpoint
 from .._checks import require_seconds
 from .._errors import PeerError, logger
-from . import claims, handover
+from . import claims, handover, sockets
 from .blame import output_error
 from .connection import BY_FULL_INBOX, BY_SETUP, BY_USER, Connection
 from .ends import HEAD, TAIL, PipelineFace
 from .handler import ServerDraining
 from .inbox import Inbox, weight_of
+from .mailbox import Mailbox
 from .pipeline import Pipeline
 from .streams import ByteStream, MessageStream
 from .tls import TlsLayer
@@ -33,7 +30,7 @@ _serial_lock = threading.Lock()
 _serials = itertools.count(1)  # Any thread, holding _serial_lock.
 
 
-class Channel:
+class Channel(Mailbox):
     """A socket that is registered with a loop.
 
     `pipeline`, `auto_read`, `read`, `allow_half_closure` and `set_water_marks` belong to
@@ -41,9 +38,9 @@ class Channel:
     """
 
     __slots__ = (
-        *("_connection", "_tls", "_pipeline", "_serial", "_fd", "_addresses", "_lock"),
+        *("_connection", "_tls", "_serial", "_fd", "_addresses", "_fallen", "_saw_eof"),
         *("_half_closure", "_eof_unheard", "_time_to_close", "_on_error", "_on_closed"),
-        *("_turn", "_errands", "_posted", "_senders", "_inbox", "_stream", "_close_future"),
+        *("_posted", "_senders", "_inbox", "_stream", "_close_future"),
         *("_is_closed", "_close_requested", "_output_shut", "_draining", "_drain_waiters"),
         *("close_timeout", "__weakref__"),
     )
@@ -51,9 +48,9 @@ class Channel:
     def __init__(self, connection: Connection, tls: TlsLayer | None = None) -> None:
         self._connection = connection
         self._tls = tls
-        self._pipeline = Pipeline(self, tls or connection, HEAD, TAIL)
+        super().__init__(connection.turn, Pipeline(self, tls or connection, HEAD, TAIL))
         self._fd = connection.fd
-        self._addresses = _addresses_of(connection.sock)
+        self._addresses = sockets.addresses_of(connection.sock)
         with _serial_lock:
             self._serial = next(_serials)
         self.close_timeout = 10.0
@@ -62,19 +59,18 @@ class Channel:
         # The channel's loop only.
         self._half_closure = False
         self._eof_unheard = False
-        self._time_to_close = self.close_timeout
+        self._time_to_close: float | None = None
+        self._fallen: BaseException | None = None
         self._on_error: Callable[[BaseException], None] | None = None
         self._on_closed: Callable[[], None] | None = None
 
-        self._lock = threading.RLock()
         # Any thread, holding _lock. Each may be read without it, as a snapshot.
-        self._turn = connection.turn
-        self._errands: deque[tuple[Callable[..., object], tuple[Any, ...]]] | None = None
         self._posted = 0
         self._senders: list[Waiter] | None = None
         self._inbox: Inbox | None = None
         self._stream: ByteStream | MessageStream | None = None
         self._close_future: Milestone | None = None
+        self._saw_eof = False  # A clean one. Under TLS, the socket's own may be a truncation.
         self._is_closed = False
         self._close_requested = False
         self._output_shut = False
@@ -131,7 +127,8 @@ class Channel:
             if self._is_closed:
                 future._reach()
                 return future
-        self._post(self._reconsider_eof)
+        if self._stream is None and not self._connection.closing:
+            self._post(self._reconsider_eof)
         return future
 
     def write(self, message: Any) -> None:
@@ -166,6 +163,7 @@ class Channel:
         with self._lock:
             self._output_shut = True
         self._on_loop(self._pipeline._sink.shutdown_output)
+        self._wake_senders()
 
     def close(self, timeout: float | None = None) -> Future[None]:
         """Deliver the flushed bytes and close; after `timeout` or `close_timeout`, abort."""
@@ -260,34 +258,7 @@ class Channel:
         self._connection.set_water_marks(low, high)
         self._wake_senders()
 
-    # ---- Reaching the loop from other threads ----
-
-    def _on_loop(self, fn: Callable[..., object], *args: Any) -> bool:
-        """Call `fn` on the loop: now, if this is it. False if that loop has ended."""
-        if self._pipeline._thread_id != get_ident():
-            return self._post(fn, *args)
-        fn(*args)
-        return True
-
-    def _post(self, fn: Callable[..., object], *args: Any) -> bool:
-        # The call waits here, and the loop gets only a reminder. That keeps the calls in
-        # order even if the channel moves between two of them.
-        with self._lock:
-            if self._errands is None:
-                self._errands = deque()
-            self._errands.append((fn, args))
-            if self._turn.jobs.run_errand(self._run_errand):
-                return True
-            self._errands.pop()
-            return False
-
-    def _run_errand(self) -> bool:
-        with self._lock:
-            if self._pipeline._thread_id != get_ident() or not self._errands:
-                return False
-            fn, args = self._errands.popleft()
-        fn(*args)
-        return True
+    # ---- Streams, and writes from other threads ----
 
     def _post_write(self, write: Callable[[Any], None], message: Any) -> None:
         if isinstance(message, bytearray | memoryview):
@@ -324,7 +295,7 @@ class Channel:
         with self._lock:
             if self._inbox is None:
                 self._inbox = Inbox()
-                if self._is_closed or self._connection.input_closed:
+                if self._is_closed or self._saw_eof:
                     self._inbox.end()
             return self._inbox
 
@@ -340,6 +311,7 @@ class Channel:
         with self._lock:
             self._close_requested = True
         self._on_loop(self._close, self.close_timeout if timeout is None else timeout)
+        self._wake_senders()
 
     # ---- Life on the loop ----
 
@@ -364,6 +336,8 @@ class Channel:
             self._connection.resume(BY_FULL_INBOX)
 
     def _input_ended(self) -> None:
+        with self._lock:
+            self._saw_eof = True
         if self.allow_half_closure:
             self._pipeline._head.fire_channel_input_shutdown()
         else:
@@ -405,13 +379,12 @@ class Channel:
 
     def _abort(self, reset: bool) -> None:
         if reset and not self._connection.closed:
-            with contextlib.suppress(OSError):
-                no_linger = struct.pack("ii", 1, 0)
-                self._connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
+            sockets.reset_on_close(self._connection.sock)
         self._connection.abort()
 
     def _fell_off(self, error: BaseException) -> None:
         """An exception reached the end of the pipeline."""
+        self._fallen = self._fallen or error
         if error is self._connection.error or isinstance(error, PeerError):
             logger.debug("%r ended by its peer: %r", self, error)
         elif self._on_error is not None:
@@ -423,12 +396,10 @@ class Channel:
     def _closed(self, error: BaseException | None) -> None:
         connection, head = self._connection, self._pipeline._head
         claims.release(self._fd, connection.sock)
-        if not connection.is_detached() and connection.sock.fileno() >= 0:
-            if error is None:
-                connection.discard_input()
-            connection.sock.close()
+        if not connection.is_detached():
+            sockets.close_quietly(connection.sock)
         if not self._pipeline._is_empty():
-            if isinstance(error, OSError):
+            if isinstance(error, OSError) and error is not self._fallen:
                 head.fire_exception_caught(error)
             head.fire_channel_inactive()
             head.fire_channel_unregistered()
@@ -443,11 +414,3 @@ class Channel:
             on_closed()
         if future is not None:
             future._reach()
-
-
-def _addresses_of(sock: socket.socket) -> tuple[Any, Any]:
-    local = remote = None
-    with contextlib.suppress(OSError):
-        local = sock.getsockname()
-        remote = sock.getpeername()
-    return local, remote

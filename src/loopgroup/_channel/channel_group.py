@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from .._bridge.future import Future, Milestone
-from .._checks import require_count
+from .._checks import require_count, require_seconds
 from .._errors import PeerError
 from .channel import Channel
 
@@ -19,9 +19,9 @@ class SlowPeerError(PeerError):
 class ChannelGroup:
     """Channels to write to, or close, together. Any thread may use it; closed members leave.
 
-    A broadcast never waits. A member with more than `max_backlog` bytes unsent is slow.
-    With `slow="close"` it is aborted, so that nobody sees a stream with gaps. With
-    `slow="skip"` it misses messages until it catches up.
+    A broadcast never waits. A member is slow if the kernel is refusing its bytes and more
+    than `max_backlog` are waiting. With `slow="close"` it is aborted, so that nobody sees a
+    stream with gaps. With `slow="skip"` it misses messages until it catches up.
     """
 
     def __init__(
@@ -38,10 +38,12 @@ class ChannelGroup:
         self._is_closed = False
 
     def __len__(self) -> int:
-        return len(self._members)
+        with self._lock:
+            return len(self._members)
 
     def __contains__(self, channel: object) -> bool:
-        return channel in self._members
+        with self._lock:
+            return channel in self._members
 
     def __iter__(self) -> Iterator[Channel]:
         with self._lock:
@@ -70,17 +72,21 @@ class ChannelGroup:
         for channel in self:
             if channel is exclude or not channel.is_open:
                 continue
-            if channel.pending_bytes <= self._max_backlog:
+            # Bytes that only wait for the member's loop are not its peer's fault.
+            connection = channel._connection
+            if connection.outbound.size <= self._max_backlog or not connection.is_stalled():
                 channel.write_and_flush(message)
                 count += 1
             elif self._closes_slow:
                 self.discard(channel)
                 error = SlowPeerError(f"more than {self._max_backlog} bytes were waiting for it")
-                channel._on_loop(channel._connection.fail, error)
+                channel._on_loop(connection.fail, error)
         return count
 
     def close(self, timeout: float | None = None) -> Future[None]:
         """Close every member, and any added later. The future is done when these have closed."""
+        if timeout is not None:
+            require_seconds(timeout, "timeout")
         with self._lock:
             self._is_closed = True
         closing = [channel.close(timeout) for channel in self]

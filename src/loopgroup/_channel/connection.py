@@ -14,7 +14,7 @@ from .._turn.callbacks import TimerHandle, new_handle
 from .._turn.poller import Watch, os_error
 from .._turn.turn import Turn
 from .face import Face
-from .outbound import Outbound
+from .outbound import Outbound, as_bytes
 
 # Why reading is paused. Each reason is lifted on its own.
 BY_USER = 1
@@ -71,8 +71,9 @@ class Connection(Watch):
 
     def note_activity_from_now(self) -> None:
         """Keep `last_read` and `last_send`, at the price of a look at the clock for each."""
-        self._notes_activity = True
-        self.last_read = self.last_send = self.turn.now()
+        if not self._notes_activity:
+            self._notes_activity = True
+            self.last_read = self.last_send = self.turn.now()
 
     # ---- Reading ----
 
@@ -240,6 +241,10 @@ class Connection(Watch):
     def awaits_send(self, size: int) -> bool:
         return size < self.outbound.flushed_size or self._watches_progress()
 
+    def is_stalled(self) -> bool:
+        """Whether the kernel has refused bytes, and has not asked for more since."""
+        return self._blocked
+
     def _watches_progress(self) -> bool:
         return not self.writable or self.output_closed or self._when_drained is not None
 
@@ -391,14 +396,6 @@ class Connection(Watch):
             if self.turn.on_connection_gone is not None:
                 self.turn.on_connection_gone()
 
-    def discard_input(self) -> None:
-        """Closing a socket with unread bytes resets it, and loses what it has yet to send."""
-        if self._input_end is False:
-            for _ in range(SPIN_LIMIT):
-                data = receive_once(self.sock, READ_LIMIT)
-                if not isinstance(data, bytes) or len(data) < READ_LIMIT:
-                    return
-
     def detach(self) -> Any:
         """Close without closing the socket. Return what was read and not delivered."""
         unread = self._unread
@@ -427,17 +424,11 @@ class Connection(Watch):
         self._queued = self._send_queued = False
 
     def join_loop(self, turn: Turn) -> None:
+        if turn.now != self.turn.now:  # Another group's clock.
+            shift = turn.now() - self.turn.now()
+            self.last_read += shift
+            self.last_send += shift
         self.turn = turn
         turn.connections.add(self)
         self._progressed = True
         self._queue()
-
-
-def as_bytes(data: Any) -> bytes:
-    """Copy, since the caller may reuse its buffer before it is sent."""
-    if isinstance(data, bytes | bytearray | memoryview):
-        return bytes(data)
-    raise TypeError(
-        f"a socket takes bytes, not {type(data).__name__}: encode it, "
-        "or add an encoder such as codecs.TextCodec to the pipeline"
-    )

@@ -9,8 +9,8 @@ from typing import Any
 from .._errors import logger
 from .._selectors.contract import READ, RECEIVE, WRITE
 from .._turn.turn import Turn
-from .connection import SPIN_LIMIT, Connection, as_bytes
-from .outbound import Outbound
+from .connection import SPIN_LIMIT, Connection
+from .outbound import Outbound, as_bytes
 
 _LARGEST = 65535
 

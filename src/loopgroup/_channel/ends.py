@@ -61,7 +61,9 @@ class Head(ChannelHandler):
         ctx.pipeline._sink.flush()
 
     def close(self, ctx: HandlerContext) -> None:
-        ctx.pipeline._sink.close(ctx.channel._time_to_close)
+        channel = ctx.channel
+        timeout = channel._time_to_close
+        ctx.pipeline._sink.close(channel.close_timeout if timeout is None else timeout)
 
 
 class Tail(ChannelHandler):

@@ -84,11 +84,7 @@ async def move(channel: Channel, loop: EventLoop) -> None:
         connection.join_loop(turn)
         pipeline._head.fire_channel_registered()
         handover.end(lambda: None)
-        # Their reminders went to the old loop, and calls made here must not overtake them.
-        with channel._lock:
-            waiting = len(channel._errands or ())
-        for _ in range(waiting):
-            channel._run_errand()
+        channel._catch_up()
 
     await handover.perform(leave)
 
@@ -96,22 +92,23 @@ async def move(channel: Channel, loop: EventLoop) -> None:
 async def detach(channel: Channel) -> tuple[socket.socket, bytes]:
     if channel._tls is not None:
         raise RuntimeError("a TLS channel cannot be detached: its keys cannot leave with it")
-    await channel.drain()
+    while True:
+        await channel.drain()
+        if result := await _release(channel):
+            return result
+
+
+async def _release(channel: Channel) -> tuple[socket.socket, bytes] | None:
+    """None if something has been written since the channel was drained."""
     handover = _Handover(channel)
     connection = channel._connection
 
     def release() -> None:
-        if connection.closing:
+        if connection.closing or connection.outbound.size:
             return handover.end(_require_open, channel)
-        if connection.outbound.size:  # A handler has written since.
-            connection.flush()
-            return connection.when_drained(retry)
         unread = connection.detach()
         # Removing the decoders, as closing does, moves what they hold into the inbox.
         channel.close_future.add_done_callback(lambda _: handover.end(collect, unread))
-
-    def retry() -> None:
-        channel._post(release)
 
     def collect(unread: bytes | None) -> tuple[socket.socket, bytes]:
         inbox = channel._open_inbox()
@@ -124,5 +121,9 @@ async def detach(channel: Channel) -> tuple[socket.socket, bytes]:
                 inbox.put(message, 0)  # Decoded objects stay with messages().
         return connection.sock, b"".join([*raw, unread or b""])
 
-    result: tuple[socket.socket, bytes] = await handover.perform(release, lambda r: r[0].close())
+    def discard(unwanted: tuple[socket.socket, bytes] | None) -> None:
+        if unwanted is not None:
+            unwanted[0].close()
+
+    result: tuple[socket.socket, bytes] | None = await handover.perform(release, discard)
     return result

@@ -61,3 +61,13 @@ class Outbound:
         self._flushed_chunks = 0
         self.flushed_size = 0
         self.drop_unflushed()
+
+
+def as_bytes(data: Any) -> bytes:
+    """Copy, since the caller may reuse its buffer before it is sent."""
+    if isinstance(data, bytes | bytearray | memoryview):
+        return bytes(data)
+    raise TypeError(
+        f"a socket takes bytes, not {type(data).__name__}: encode it, "
+        "or add an encoder such as codecs.TextCodec to the pipeline"
+    )

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from .._errors import WrongThreadError
 from .handler import ChannelHandler
@@ -19,8 +20,9 @@ if TYPE_CHECKING:
 _METHODS = [name for name, member in vars(ChannelHandler).items() if inspect.isfunction(member)]
 
 _unsharable_lock = threading.Lock()
-# Any thread, holding _unsharable_lock: the ids of unsharable handlers now in a pipeline.
-_unsharable_in_use: set[int] = set()
+# Any thread, holding _unsharable_lock: the channel of each unsharable handler, by the handler's
+# id. Weak, because the id is free for reuse once a channel that never closed is collected.
+_unsharable_in_use: WeakValueDictionary[int, Channel] = WeakValueDictionary()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -47,6 +49,7 @@ class HandlerContext:
     __slots__ = (
         "_completer",
         "_flusher",
+        "_is_catching",
         "_next",
         "_overrides",
         "_previous",
@@ -66,6 +69,7 @@ class HandlerContext:
         self._overrides = _overrides(kind)
         # The channel's loop only.
         self.is_removed = False
+        self._is_catching = False
         self._next = self._previous = self
         # Where the four busy events go next. None once removed, since only contexts in
         # the pipeline are kept up to date.
@@ -97,19 +101,27 @@ class HandlerContext:
         return context is not self.pipeline._head
 
     def _call(self, event: str, args: tuple[Any, ...]) -> None:
+        if event == "exception_caught":
+            return self._caught(args[0])
         try:
             getattr(self.handler, event)(self, *args)
         except BaseException as error:
-            if event == "exception_caught":
-                self.fire_exception_caught(error)
-            else:
-                self._caught(error)
+            self._caught(error)
 
     def _caught(self, error: BaseException) -> None:
-        if "exception_caught" in self._overrides:
-            self._call("exception_caught", (error,))
-        else:
-            self.fire_exception_caught(error)
+        # What fails while a handler deals with a failure goes past it. Otherwise one that
+        # answers each error with a bad write would never stop.
+        if self._is_catching or "exception_caught" not in self._overrides:
+            return self.fire_exception_caught(error)
+        self._is_catching = self is not self.pipeline._tail
+        try:
+            self.handler.exception_caught(self, error)
+        except BaseException as another:
+            if self is self.pipeline._tail:
+                raise
+            self.fire_exception_caught(another)
+        finally:
+            self._is_catching = False
 
     def _fire(self, event: str, *args: Any) -> None:
         if self.pipeline._thread_id == get_ident():
@@ -355,12 +367,13 @@ class Pipeline:
         claims = [id(handler) for handler in handlers if not handler.sharable]
         if claims:
             with _unsharable_lock:
-                if len(set(claims) - _unsharable_in_use) < len(claims):
+                if len({key for key in claims if key not in _unsharable_in_use}) < len(claims):
                     raise ValueError(
                         "this handler holds one channel's state and is already in a "
                         "pipeline: make a new one for each channel, inside the initializer"
                     )
-                _unsharable_in_use.update(claims)
+                for key in claims:
+                    _unsharable_in_use[key] = self.channel
         return contexts
 
     def _insert(self, context: HandlerContext, after: HandlerContext) -> None:
@@ -386,7 +399,7 @@ class Pipeline:
             context._call("handler_removed", ())
         if not context.handler.sharable:
             with _unsharable_lock:
-                _unsharable_in_use.discard(id(context.handler))
+                _unsharable_in_use.pop(id(context.handler), None)
 
     def _reroute(self) -> None:
         reader = completer = context = self._tail

@@ -18,8 +18,8 @@ from anyio.streams.tls import TLSAttribute
 from .._bridge.cancellation import INTERRUPTIONS
 from .._bridge.waiter import Waiter, checkpoint
 from .blame import about, input_error, output_error
-from .connection import as_bytes
 from .inbox import NOTHING, Inbox
+from .outbound import as_bytes
 
 if TYPE_CHECKING:
     from .channel import Channel
@@ -85,7 +85,6 @@ class _Ends:
             raise anyio.ClosedResourceError("this stream was closed")
         self.channel.flush()
         self.channel.shutdown_output()
-        self.channel._wake_senders()
 
     async def aclose(self) -> None:
         """Close once the kernel has taken what was sent.
@@ -98,7 +97,6 @@ class _Ends:
         self._inbox.end()
         channel.flush()
         closed = channel.close()
-        channel._wake_senders()
         try:
             await closed.wait()
         except INTERRUPTIONS:
@@ -170,7 +168,7 @@ class ByteStream(_Ends, SocketStream):
                 waiter = self._inbox.waiter()
                 await (checkpoint() if waiter is None else waiter.wait())
                 data: bytes = self._take(max_bytes)
-                if data is not NOTHING:
+                if data is not NOTHING and data:  # To a byte stream, an empty frame is nothing.
                     return data
         except BaseException:
             if waiter is not None:

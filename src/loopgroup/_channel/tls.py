@@ -7,8 +7,10 @@ from collections.abc import Callable
 from contextvars import Context
 from typing import Any
 
-from .connection import BY_SETUP, Connection, as_bytes
+from .connection import BY_SETUP, Connection
 from .face import Face, Sink
+from .outbound import as_bytes
+from .sockets import close_quietly
 
 _RECORD_SIZE = 16 * 1024
 
@@ -136,7 +138,7 @@ class TlsLayer(Face):
         if self._on_ready is None:
             face.on_closed(error)
         else:
-            self._connection.sock.close()
+            close_quietly(self._connection.sock)
             self._report_ready(error or ConnectionAbortedError("closed during the TLS handshake"))
 
     # ---- From the face ----
@@ -145,8 +147,11 @@ class TlsLayer(Face):
         if type(data) is not bytes:
             data = as_bytes(data)
         if data and not self._connection.output_closed:
-            self.session.write(data)
-            data = self._outgoing.read()
+            try:
+                self.session.write(data)
+                data = self._outgoing.read()
+            except ssl.SSLError as error:  # The peer's doing, such as a renegotiation.
+                self._fail(error)
         self._connection.write(data)  # Which, once closed, only notes the loss.
 
     def flush(self) -> None:

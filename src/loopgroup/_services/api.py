@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import socket
 import ssl
@@ -80,7 +81,7 @@ class Services:
         recipe = Recipe(
             handler, initializer, messages, protocol_factory, tls, handshake_timeout, on_error
         )
-        await _check_limits(max_connections, backlog)
+        await _check_options(max_connections, backlog, acceptor)
         socks = await listeners.listen_tcp(host, port, backlog, reuse_port)
         await self._serve(socks, recipe, acceptor, max_connections, task_status)
 
@@ -110,7 +111,7 @@ class Services:
         recipe = Recipe(
             handler, initializer, messages, protocol_factory, tls, handshake_timeout, on_error
         )
-        await _check_limits(max_connections, backlog)
+        await _check_options(max_connections, backlog, acceptor)
         sock, remove_file = listeners.listen_unix(os.fspath(path), backlog, mode)
         try:
             await self._serve([sock], recipe, acceptor, max_connections, task_status)
@@ -142,7 +143,7 @@ class Services:
         address = sock.getsockname()
         if sock.type != socket.SOCK_STREAM or not address or address[1:2] == (0,):
             raise ValueError("serve_socket() needs a stream socket that is bound to an address")
-        await _check_limits(max_connections, backlog)
+        await _check_options(max_connections, backlog, acceptor)
         if backlog is not None or not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
             listeners.listen(sock, backlog)
         await self._serve([sock], recipe, acceptor, max_connections, task_status)
@@ -220,9 +221,13 @@ class Services:
         max_connections: int | None,
         task_status: TaskStatus[Server],
     ) -> None:
-        accepting_loop = (acceptor or self)._choose()
-        server = Server(socks, recipe, self._choose, accepting_loop, max_connections)
-        await server._serve(self._loops, task_status)
+        with contextlib.ExitStack() as stack:
+            for sock in socks:
+                stack.callback(claims.release, claims.claim(sock), sock)
+                stack.enter_context(sock)
+            accepting_loop = (acceptor or self)._choose()
+            server = Server(socks, recipe, self._choose, accepting_loop, max_connections)
+            await server._serve(self._loops, task_status)
 
     async def _connect(
         self,
@@ -237,7 +242,9 @@ class Services:
         if initializer is not None:
             require_plain_function(initializer, "initializer")
         require_seconds(handshake_timeout, "handshake_timeout", allow_zero=False)
-        context = dialing.client_context(tls)
+        if loop is not None and not isinstance(loop, EventLoop):
+            raise TypeError(f"loop must be an EventLoop, such as group.next(), not {loop!r}")
+        context = dialing.client_context(tls, server_hostname)
         await anyio.lowlevel.checkpoint_if_cancelled()
         if loop is None:
             loop = this_thread.loop if this_thread.loop in self._loops else None
@@ -252,7 +259,11 @@ class Services:
         return await run_on(turn, connect, (), discard=lambda s: discard_channel(s.channel))
 
 
-async def _check_limits(max_connections: int | None, backlog: int | None) -> None:
+async def _check_options(
+    max_connections: int | None, backlog: int | None, acceptor: Services | None
+) -> None:
+    if acceptor is not None and not isinstance(acceptor, Services):
+        raise TypeError(f"acceptor must be an EventLoopGroup, not {type(acceptor).__name__}")
     if max_connections is not None:
         require_count(max_connections, "max_connections")
     if backlog is not None:

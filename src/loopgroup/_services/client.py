@@ -72,12 +72,17 @@ class Owner(Protocol):
 
 
 class Client:
-    """Its own loop's thread only, except that any thread may call cut() and drain()."""
+    """Its own loop's thread only, except that any thread may call cut() and drain().
+
+    The two flags of blame are only ever set to true, also by a loop that the channel has
+    moved to, and are read once everything has ended.
+    """
 
     __slots__ = (
         "_channel",
         "_connection",
         "_handler",
+        "_is_our_fault",
         "_loop",
         "_owner",
         "_parts",
@@ -92,7 +97,7 @@ class Client:
         self._connection: Any = None
         self._channel: Channel | None = None
         self._handler: Job | None = None
-        self._peer_failed = False
+        self._peer_failed = self._is_our_fault = False
         self._parts = 1  # Unfinished: the set-up, the connection, the handler.
 
     def place(self) -> None:
@@ -135,7 +140,12 @@ class Client:
             logger.debug("a TLS handshake failed: %r", error)
             self._connection_ended()
 
-        tls = TlsLayer(connection, recipe.tls, None, server_side=True, on_ready=on_handshake)
+        try:
+            tls = TlsLayer(connection, recipe.tls, None, server_side=True, on_ready=on_handshake)
+        except BaseException:
+            connection.abort()
+            self._parts -= 1  # It has no face to report its end.
+            raise
         tls.shake_hands(recipe.handshake_timeout)
 
     def _placed(self, job: Job) -> None:
@@ -210,6 +220,7 @@ class Client:
             logger.debug("%r ended by its peer: %r", channel, error)
             self._peer_failed = True
             return
+        self._is_our_fault = True
         owner._count_error(by_peer=False)
         if owner._recipe.on_error is None:
             owner._fail(ours)
@@ -228,7 +239,8 @@ class Client:
         self._parts -= 1
         if not self._parts:
             error = self._connection and self._connection.error
-            if self._peer_failed or isinstance(error, OSError | PeerError):
+            by_peer = self._peer_failed or isinstance(error, OSError | PeerError)
+            if by_peer and not self._is_our_fault:
                 self._owner._count_error(by_peer=True)
             self._channel = self._connection = None
             self._owner._forget(self)

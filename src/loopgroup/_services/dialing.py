@@ -30,12 +30,18 @@ def _verifying_context() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
-def client_context(tls: ssl.SSLContext | bool | None) -> ssl.SSLContext | None:
-    if tls is None or isinstance(tls, bool):
-        return _verifying_context() if tls else None
-    if not isinstance(tls, ssl.SSLContext):
+def client_context(tls: ssl.SSLContext | bool | None, name: str | None) -> ssl.SSLContext | None:
+    if tls is None or tls is False:
+        return None
+    context = _verifying_context() if tls is True else tls
+    if not isinstance(context, ssl.SSLContext):
         raise TypeError(f"tls must be True or an ssl.SSLContext, not {type(tls).__name__}")
-    return tls
+    if context.protocol == ssl.PROTOCOL_TLS_SERVER:
+        raise ValueError("tls is a server's context: use ssl.create_default_context(), or True")
+    if context.check_hostname and not name:
+        # wrap_bio() would accept this, and then trust a certificate for any name.
+        raise ValueError("TLS needs a name to verify: pass server_hostname")
+    return context
 
 
 async def dial(address: Address) -> socket.socket:

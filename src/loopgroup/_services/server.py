@@ -51,7 +51,6 @@ class Server:
         accepting_loop: EventLoop,
         max_connections: int | None,
     ) -> None:
-        self._listeners = listeners
         self._addresses = tuple(listener.getsockname() for listener in listeners)
         self._recipe = recipe
         self._context = copy_context()
@@ -102,6 +101,8 @@ class Server:
         """Stop accepting, tell the connections, and wait for them. Then `serve_tcp` returns.
 
         After `timeout`, or if this is cancelled, those that are left are closed at once.
+        It waits for every handler, so a handler must not await it, but start it with
+        `current_loop().execute(server.drain)`.
         """
         if timeout is not None:
             require_seconds(timeout, "timeout")
@@ -125,8 +126,6 @@ class Server:
     @trio.lowlevel.enable_ki_protection
     async def _serve(self, loops: Sequence[EventLoop], task_status: TaskStatus[Server]) -> None:
         with contextlib.ExitStack() as stack:
-            for listener in self._listeners:
-                stack.enter_context(listener)
             threads = {loop._thread for loop in (*loops, self._accepting_loop)}
 
             def on_loop_closing() -> None:

@@ -15,6 +15,8 @@ from .._checks import require_seconds
 from .._loop.submission import Submitter
 from .._turn.turn import Turn
 
+_EOF = object()
+
 
 class _Nowhere:
     """A selector and a socket on which nothing ever happens."""
@@ -64,7 +66,12 @@ class _Loopback(Connection):
     def feed(self) -> bool:
         if not self.incoming or self.closing or not self._wants_input():
             return False
-        self._unread = self.incoming.popleft()
+        message = self.incoming.popleft()
+        if message is _EOF:
+            self.incoming.clear()
+            self.end_input()
+        elif not self.input_closed:
+            self._unread = message
         self._queue()
         return True
 
@@ -136,7 +143,7 @@ class EmbeddedChannel(Channel):
 
     def end_input(self) -> None:
         """Have the peer send EOF."""
-        self._loopback.end_input()
+        self._loopback.incoming.append(_EOF)
         self.run_pending()
 
     def advance(self, seconds: float) -> None:
@@ -168,5 +175,6 @@ class EmbeddedChannel(Channel):
         self._received.append(message)
 
     def _fell_off(self, error: BaseException) -> None:
+        self._fallen = self._fallen or error
         self._failures.append(error)
         self._loopback.fail(error)
