@@ -86,6 +86,37 @@ async def test_a_client_that_sends_and_closes_at_once_is_heard_to_a_clean_end(gr
     assert sorted(map(len, heard)) == [1] * 5 + [200_000] * 5
 
 
+@pytest.mark.parametrize("tickets", [0, 1])
+async def test_a_closing_client_waits_briefly_for_session_tickets(make_group, tickets):
+    clock, context = ManualClock(), server_context()
+    context.num_tickets = tickets
+    incoming, outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+    session = context.wrap_bio(incoming, outgoing, server_side=True)
+    async with make_group(1, clock=clock) as group:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            connecting = group.submit(
+                group.connect_tcp, *listener.getsockname(), tls=client_context()
+            )
+            sock = listener.accept()[0]
+        with sock:
+            incoming.write(sock.recv(65536))
+            with pytest.raises(ssl.SSLWantReadError):
+                session.do_handshake()
+            sock.sendall(outgoing.read())
+            channel = (await connecting).channel
+            channel.write_and_flush(b"last words")
+            closed = channel.close()
+            await clock.advance(0.4)
+            assert not channel.is_open and not closed.done()
+            incoming.write(sock.recv(65536))
+            assert session.read(99) == b"last words"
+            sock.sendall(outgoing.read())
+            if not tickets:
+                await clock.advance(0.1)
+            await closed
+            read_to_eof(sock)  # Which a reset would interrupt.
+
+
 async def test_the_server_is_verified_by_default(group):
     async with serving(group.serve_tcp, echo, tls=server_context()) as server:
         with pytest.raises(ssl.SSLCertVerificationError):

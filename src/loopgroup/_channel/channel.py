@@ -99,7 +99,7 @@ class Channel(Mailbox):
     @property
     def is_open(self) -> bool:
         """False once the channel has begun to close."""
-        return not self._connection.closing
+        return not self._connection.closing and not (self._tls and self._tls.is_closing)
 
     @property
     def pending_bytes(self) -> int:
@@ -367,12 +367,12 @@ class Channel(Mailbox):
             waiters = self._drain_waiters or ()
         for waiter in waiters:
             waiter.wake()
-        if not self._connection.closing:
+        if self.is_open:
             self._pipeline._head.fire_user_event(ServerDraining())
 
     def _close(self, timeout: float) -> None:
-        if self._connection.closing:
-            self._connection.close(timeout)
+        if not self.is_open:
+            self._pipeline._sink.close(timeout)
         else:
             self._time_to_close = timeout
             self._pipeline._tail._pass_close()

@@ -48,7 +48,7 @@ class _Handover:
 
 
 def _require_open(channel: Channel) -> None:
-    if channel._connection.closing:
+    if not channel.is_open:
         raise anyio.ClosedResourceError("the channel is closed") from channel._connection.error
 
 
@@ -61,7 +61,7 @@ async def move(channel: Channel, loop: EventLoop) -> None:
 
     def leave() -> None:
         source = connection.turn
-        if target is source or connection.closing:
+        if target is source or not channel.is_open:
             return handover.end(_require_open, channel)
         pipeline._head.fire_channel_unregistered()
         try:
