@@ -3,6 +3,7 @@
 They come from the source release of the installed anyio, fetched with pip at each run.
 """
 
+import asyncio
 import gc
 import os
 import subprocess
@@ -10,6 +11,7 @@ import sys
 import tarfile
 import tempfile
 import threading
+import traceback
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
@@ -46,6 +48,8 @@ def is_wanted(item: Any) -> bool:
         return False
     if item.get_closest_marker("network") and group not in ON_LOOPBACK:
         return False
+    if "runpytest_subprocess" in item.function.__code__.co_names:
+        return False  # That process would have the stock loop in every variant.
     if "ipv6" in parameters and not localhost_has_ipv6():
         return False
     # This release miscounts a datagram's header, so each waits out its timeout on any loop.
@@ -60,6 +64,15 @@ def join_stopping_workers() -> None:
             thread.join(5)
 
 
+async def wait_for_the_worker_to_start() -> None:
+    while not any(
+        frame.f_code.co_name == "wait_event"
+        for top in sys._current_frames().values()
+        for frame, _ in traceback.walk_stack(top)
+    ):
+        await asyncio.sleep(0.001)
+
+
 class Plugin:
     def __init__(self, results: dict[str, Result]) -> None:
         self._results = results
@@ -72,11 +85,10 @@ class Plugin:
             # with eager tasks keep that, and the plain ones take the path that users do.
             if backend == ("asyncio", {"debug": True}):
                 backend[1]["debug"] = False
-        gc.freeze()  # Many tests search the heap, which by now is mostly pytest's.
 
     @pytest.fixture(autouse=True)
     def settle_workers(self, request: pytest.FixtureRequest) -> Iterator[None]:
-        """anyio tells its worker threads to end and does not wait, yet some tests count on it."""
+        """Some tests assume that a worker thread has started or ended. Under load it has not."""
         join_stopping_workers()
         collect = gc.collect
 
@@ -87,6 +99,10 @@ class Plugin:
         with pytest.MonkeyPatch.context() as patch:
             if request.node.name == "test_asyncio_run_does_not_leak_event_loop":
                 patch.setattr(gc, "collect", join_and_collect)
+            elif request.node.name.startswith("test_cancel_wait_on_thread["):
+                patch.setattr(
+                    request.module, "wait_all_tasks_blocked", wait_for_the_worker_to_start
+                )
             yield
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -119,7 +135,12 @@ def main() -> int:
         results = run_variants(
             [sys.executable, str(Path(__file__).resolve())],
             cwd=fetch_source(folder),
-            env={**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+            # Without bytecode, each of the tests' worker processes would compile pytest anew.
+            env={
+                **os.environ,
+                "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+                "PYTHONDONTWRITEBYTECODE": "",
+            },
         )
     return compare(results, exceptions={}, at_least=700)
 
