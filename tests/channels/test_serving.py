@@ -299,4 +299,15 @@ async def test_shutdown_finishes_a_request_and_closes_a_silent_client(make_group
             await clock.advance(29)
             assert is_cut_off(silent)
             await ended
-    logs.take("still busy")  # Moving the clock wakes the loops just as the timeout looks at them.
+
+
+async def test_a_handler_that_awaits_its_own_drain_is_cut_at_the_timeout(group):
+    async def drain_from_inside(stream):
+        await server.drain(0.01)
+
+    async with anyio.create_task_group() as tasks:
+        server = await tasks.start(group.serve_tcp, drain_from_inside)
+        async with await anyio.connect_tcp("127.0.0.1", server.port) as client:
+            with pytest.raises(anyio.EndOfStream):
+                await client.receive()
+    assert server.statistics().connections == 0

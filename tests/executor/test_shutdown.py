@@ -104,7 +104,7 @@ async def test_the_timeout_ends_a_quiet_period_that_never_gets_quiet(make_group)
 
 
 @libraries
-async def test_the_timeout_cancels_work_and_the_block_says_so(make_group, library, logs):
+async def test_the_timeout_cancels_work_and_the_block_says_so(make_group, library):
     def again():
         group.execute(again)
 
@@ -112,7 +112,6 @@ async def test_the_timeout_cancels_work_and_the_block_says_so(make_group, librar
         with pytest.raises(TimeoutError, match="shutdown_timeout"):
             async with make_group(library=library, shutdown_timeout=0.02) as group:
                 group.execute(endless)
-    logs.take("still busy at the shutdown timeout")  # If it was caught in mid-job.
 
 
 def test_a_blocked_function_is_logged_at_the_timeout_and_waited_for(make_group, logs):

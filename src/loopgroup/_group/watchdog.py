@@ -29,7 +29,7 @@ class Watchdog:
         while not self._stop.wait(min(self._limit / 4, 60)):
             now = time.monotonic()
             for loop in self._loops:
-                step = (loop.turn.turns, loop.turn.steps)
+                step = loop.step()
                 if loop.turn.selecting or loop not in seen or seen[loop][0] != step:
                     seen[loop] = (-1, -1) if loop.turn.selecting else step, now + self._limit
                 elif now >= seen[loop][1] and (stack := loop.stack()):

@@ -85,6 +85,7 @@ class TrioGuest:
             self._jobs.hold(False)
             await self._stop.wait()
 
+        self._jobs.hold(True)
         trio.lowlevel.start_guest_run(
             main,
             run_sync_soon_threadsafe=self._aio.turn.callbacks.call_soon_threadsafe,
@@ -93,7 +94,6 @@ class TrioGuest:
             host_uses_signal_set_wakeup_fd=True,
             clock=None if self._clock is None else _TrioClock(self._clock),
         )
-        self._jobs.hold(True)
 
     def spawn(self, coroutine: Coroutine[Any, Any, None], context: Context, name: str) -> None:
         async def run() -> None:

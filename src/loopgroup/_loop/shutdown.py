@@ -15,6 +15,8 @@ from .thread import LoopThread
 
 # What the teardown gets if the timeout has passed before it begins.
 _GRACE = 1.0
+# A loop that is in the same step for this long after the timeout is reported as blocked.
+_STUCK_AFTER = 0.1
 
 
 class _Countdown:
@@ -135,8 +137,8 @@ class Shutdown:
     def _finish_work(self) -> None:
         if self._wait(self._seal, self._deadline):
             return
-        self._report_blocked()
         self._cancel_work(Mercy.NONE)
+        self._report_blocked(self._seal)
         self._wait(self._seal, None)
 
     def _end_threads(self) -> None:
@@ -144,11 +146,11 @@ class Shutdown:
             loop.termination.add_done_callback(lambda _: self._news.set())
             loop.finish()
         limit = self._deadline if self._deadline.remaining() else _Countdown(_GRACE, None)
-        if not self._wait(lambda: all(loop.termination.done() for loop in self._loops), limit):
-            self._report_blocked()
+        if not self._wait(self._have_ended, limit):
             for loop in self._loops:
                 loop.post(loop.teardown.hurry)
             self._cancel_work(Mercy.NONE)
+            self._report_blocked(self._have_ended)
         for loop in self._loops:
             if loop.thread is not None:
                 loop.thread.join()
@@ -185,9 +187,15 @@ class Shutdown:
                 )
             return True
 
-    def _report_blocked(self) -> None:
-        for loop in self._loops:
-            if stack := loop.stack():
+    def _have_ended(self) -> bool:
+        return all(loop.termination.done() for loop in self._loops)
+
+    def _report_blocked(self, is_over: Callable[[], bool]) -> None:
+        steps = [loop.step() for loop in self._loops]
+        if self._wait(is_over, _Countdown(_STUCK_AFTER, None)):
+            return
+        for loop, step in zip(self._loops, steps, strict=True):
+            if loop.step() == step and (stack := loop.stack()):
                 logger.warning(
                     "%s is still busy at the shutdown timeout of %g s. A function cannot be "
                     "interrupted, so the wait goes on. It is at:\n%s",

@@ -148,6 +148,10 @@ class LoopThread:
     def post(self, fn: Callable[..., object], *args: Any) -> bool:
         return self.turn.callbacks.post(new_handle(fn, args, Context()))
 
+    def step(self) -> tuple[int, int]:
+        """Stays the same for as long as the thread is in one callback, job or select."""
+        return self.turn.turns, self.turn.steps
+
     def stack(self) -> str | None:
         """Where the thread is, if it is inside a callback or a job."""
         frame = sys._current_frames().get(self.jobs.thread_id)

@@ -20,6 +20,7 @@ from .._bridge.future import Milestone
 from .._bridge.waiter import Waiter
 from .._checks import require_seconds
 from .._errors import LoopClosedError
+from .._loop.current import this_thread
 from .._loop.event_loop import EventLoop
 from .acceptor import Acceptor
 from .client import Client, Recipe
@@ -101,8 +102,8 @@ class Server:
         """Stop accepting, tell the connections, and wait for them. Then `serve_tcp` returns.
 
         After `timeout`, or if this is cancelled, those that are left are closed at once.
-        It waits for every handler, so a handler must not await it, but start it with
-        `current_loop().execute(server.drain)`.
+        It waits for every handler, so one that awaits it holds up its own drain until then:
+        start it there with `current_loop().execute(server.drain)`.
         """
         if timeout is not None:
             require_seconds(timeout, "timeout")
@@ -115,6 +116,8 @@ class Server:
                 return
         except INTERRUPTIONS as interruption:
             self._cut()
+            if this_thread.loop is not None:
+                raise  # The caller may be one of the handlers, and would wait for itself.
             if held := await wait_regardless(ended, interruption):
                 raise held from None
             raise

@@ -1,0 +1,1 @@
+"""The comparison with other event loops: `nox -s bench`."""

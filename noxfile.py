@@ -1,0 +1,160 @@
+"""Every check. Plain `nox` runs the linters, and the tests on the Python that runs it."""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.10.14"
+nox.options.sessions = ["lint", "tests"]
+nox.options.error_on_missing_interpreters = True
+nox.options.download_python = "never"
+
+PYTHONS = ["3.11", "3.12", "3.13", "3.14", "3.14t", "3.15"]
+HOSTS = ["asyncio", "trio"]
+SELECTORS = ["epoll", "portable"] if sys.platform == "linux" else ["portable"]
+PROJECT = nox.project.load_toml("pyproject.toml")
+SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer"
+
+builds = tempfile.TemporaryDirectory()
+
+
+def requirements(*groups):
+    return nox.project.dependency_groups(PROJECT, *groups)
+
+
+def build(session, flavour="compiled", **environment):
+    """Make the sdist, and from it the wheel: once a run for each Python and flavour."""
+    abi = "import sysconfig; print(sysconfig.get_config_var('SOABI'))"
+    folder = Path(builds.name, flavour + session.run("python", "-c", abi, silent=True).strip())
+    if not folder.exists():
+        session.install("build")
+        installer = "uv" if session.venv_backend == "uv" else "pip"
+        command = ["python", "-m", "build", "--installer", installer, "--outdir", folder]
+        session.run(*command, env=environment, silent=True)
+    return next(folder.glob("*.whl")), next(folder.glob("*.tar.gz"))
+
+
+def install(session, *others):
+    session.install(str(build(session)[0]), *others)
+
+
+def run_tests(session, *arguments, hosts=HOSTS, selectors=SELECTORS, **options):
+    matrix = [f"--host={host}" for host in hosts] + [f"--selector={name}" for name in selectors]
+    session.run("pytest", "-q", "-n", "auto", *matrix, *(session.posargs or arguments), **options)
+
+
+@nox.session
+def lint(session):
+    """ruff on all code, and strict mypy on the source."""
+    session.install(*PROJECT["project"]["dependencies"], *requirements("lint"))
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+
+
+@nox.session
+def tests(session):
+    """The tests, on every host and selector."""
+    install(session, *requirements("test"))
+    run_tests(session)
+
+
+@nox.session(python=PYTHONS)
+def matrix(session):
+    """The same on each supported Python."""
+    tests(session)
+
+
+@nox.session(python=PYTHONS[0])
+def oldest(session):
+    """The oldest dependencies that we declare, with the hot modules interpreted."""
+    wheel, _ = build(session, "interpreted", LOOPGROUP_INTERPRETED="1")
+    pins = [each.replace(">=", "==") for each in PROJECT["project"]["dependencies"]]
+    session.install(str(wheel), *pins, *requirements("test"))
+    run_tests(session, "tests/executor", "tests/channels", "tests/backend")
+
+
+@nox.session
+def sanitizers(session):
+    """The in-process tests under AddressSanitizer and UndefinedBehaviorSanitizer. Needs gcc."""
+    wheel, _ = build(session, "sanitized", CC="gcc", CFLAGS=f"-O0 {SANITIZERS}", LDFLAGS=SANITIZERS)
+    session.install(str(wheel), *requirements("test"))
+    runtime = session.run("gcc", "-print-file-name=libasan.so", silent=True, external=True)
+    environment = {
+        "LD_PRELOAD": runtime.strip(),
+        "PYTHONMALLOC": "malloc",
+        # CPython leaks at exit by design; tests/test_native.py looks for leaks of ours.
+        "ASAN_OPTIONS": "detect_leaks=0:quarantine_size_mb=4",
+    }
+    folders = ["tests/executor", "tests/channels", "tests/backend", "tests/test_native.py"]
+    skipped = "--ignore=tests/executor/test_process.py"
+    run_tests(session, *folders, skipped, hosts=["asyncio"], selectors=["epoll"], env=environment)
+
+
+@nox.session(venv_backend="venv")
+def packaging(session):
+    """The demo runs outside the checkout: from a wheel, an sdist with no compiler, and git."""
+    wheel, sdist = build(session)
+    checkout = Path.cwd().as_uri()
+    session.chdir(builds.name)
+    session.install(str(wheel))
+    for source, environment, selector in [
+        (wheel, {}, SELECTORS[0]),
+        (sdist, {"CC": "false"}, "portable"),
+        (f"git+{checkout}", {"LOOPGROUP_INTERPRETED": "1"}, SELECTORS[0]),
+    ]:
+        options = ["--force-reinstall", "--no-deps", "--no-cache-dir"]
+        session.install(*options, str(source), env=environment)
+        if f"the {selector} selector" not in session.run("loopgroup", "demo", silent=True):
+            session.error(f"{source} does not run on the {selector} selector")
+
+
+@nox.session
+def anyio_suite(session):
+    """anyio's own tests pass on our loop wherever they pass on the stock one."""
+    install(session, *requirements("anyio-suite"))
+    session.run("python", "compat/anyio_suite.py", *session.posargs)
+
+
+@nox.session
+def cpython_suite(session):
+    """The same for CPython's asyncio tests. The interpreter needs its `test` package."""
+    install(session)
+    session.run("python", "compat/cpython_suite.py", *session.posargs)
+
+
+@nox.session
+def libraries(session):
+    """Popular libraries, unchanged, on two loops. Needs redis-server."""
+    install(session, *requirements("libraries"))
+    session.run("pytest", "-q", "compat/libraries", *session.posargs)
+
+
+@nox.session(python=["3.14t", "3.15"])
+def soak(session):
+    """10,000 disturbed connections for 30 seconds, or `-- --seconds 600`."""
+    install(session, "psutil")
+    session.run("python", "soak/server.py", *session.posargs)
+
+
+@nox.session(python="3.14")
+def bench(session):
+    """The comparison with other loops. Needs cc and python3.14t; wrk and Netty if present."""
+    install(session, *requirements("bench"))
+    free = Path(session.create_tmp(), "free-threaded")
+    interpreter = shutil.which("python3.14t") or session.error("put python3.14t on the PATH")
+    session.run(interpreter, "-m", "venv", "--clear", free, external=True)
+    peers = [*requirements("peers"), "tonio"]
+    session.run(free / "bin/pip", "install", "-q", ".", *peers, external=True)
+    free_threaded = f"--free-threaded={free / 'bin/python'}"
+    session.run("python", "-m", "benchmarks", free_threaded, *session.posargs)
+
+
+@nox.session
+def docs(session):
+    """The manual, as a site in site/."""
+    session.install(*requirements("docs"))
+    session.run("mkdocs", "build", "--strict")

@@ -1,0 +1,21 @@
+cimport cython
+
+cdef class Host:
+    cdef object token, _lock
+    cdef bint is_trio
+    cdef unsigned long thread_id
+    cdef list _due
+    cdef post(self, waiter)
+
+cpdef bint in_trio() except -1
+
+@cython.locals(host=Host)
+cdef Host _current_host()
+
+cdef class Waiter:
+    cdef Host _host
+    cdef object _parked
+    cdef readonly bint woken
+    cpdef wait(self)
+    cpdef wake_from(self, unsigned long loop_thread_id)
+    cpdef resume(self)

@@ -1,0 +1,2 @@
+cdef class Face:
+    cpdef on_data(self, data)

@@ -1,0 +1,28 @@
+cimport cython
+
+from .callbacks cimport Callbacks, Handle, Runnable
+
+cdef class Watch(Runnable):
+    cdef public int fd, interest
+    cdef readonly object sock
+    cpdef collect(self, finding)
+    cpdef next_payload(self)
+    cpdef bint awaits_send(self, Py_ssize_t size) except -1
+    cpdef note_sent(self, Py_ssize_t count, Py_ssize_t size)
+    cpdef send_now(self)
+
+cdef class Poller:
+    cdef readonly object selector
+    cdef object _open
+    cdef Callbacks _callbacks
+    cdef readonly dict watches
+    cdef list flushed
+    cdef double flushed_at
+    cdef readonly long long rebuilds
+    cpdef set_interest(self, Watch watch, int interest)
+    cdef send_soon(self, Watch watch)
+    @cython.locals(
+        senders=list, socks=list, payloads=list, sent=list, flushed=list, events=list,
+        found=Py_ssize_t, index=Py_ssize_t, watch=Watch, target=Watch,
+    )
+    cdef Py_ssize_t exchange(self, timeout, bint select) except -1

@@ -1,0 +1,39 @@
+cimport cython
+
+from .callbacks cimport Callbacks, Doorbell, Runnable
+from .poller cimport Poller
+
+cdef double SEND_DELAY, LONGEST_SLEEP, FOREVER
+
+cdef class Turn:
+    cdef readonly object name, now, jobs
+    cdef readonly Doorbell doorbell
+    cdef readonly Callbacks callbacks
+    cdef readonly Poller poller
+    cdef readonly set connections
+    cdef public object handle, select_strategy, on_connection_gone
+    cdef public list when_idle
+    cdef public bint survives_exit, stopping
+    cdef readonly bint selecting
+    cdef readonly long long turns, steps
+    cdef readonly double busy_seconds
+    cdef bint _manual_time
+    cdef long long _io_ratio, _rebuild_threshold, _empty_selects, _select_failures
+    cdef double _max_sleep, _turn_began
+
+    @cython.locals(waited=double, ended=double)
+    cpdef run_once(self)
+    @cython.locals(
+        busy=bint, may_sleep=bint, select=bint, woken=bint, timeout=double, waited=double,
+        queued=Py_ssize_t, found=Py_ssize_t,
+    )
+    cdef double _select(self) except? -1
+    @cython.locals(deadline=double, timeout=double, remaining=double)
+    cdef double _prepare_to_sleep(self) except? -1
+    cdef bint _wake_up(self) except -1
+    @cython.locals(batch=list, index=Py_ssize_t, item=Runnable)
+    cpdef run_batch(self)
+    @cython.locals(now=double)
+    cpdef run_step(self, Runnable item)
+    @cython.locals(deadline=double, count=Py_ssize_t)
+    cdef _run_jobs(self, double io_seconds)
