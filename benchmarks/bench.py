@@ -125,5 +125,5 @@ def _is_listening(server, port):
     """Asks the kernel: a probing connection would look like a failed handshake to TLS."""
     return any(
         sock.status == psutil.CONN_LISTEN and sock.laddr.port == port
-        for sock in server.net_connections("tcp4")
+        for sock in server.net_connections("tcp")
     )

@@ -69,7 +69,8 @@ def serve_protocol(library, options, tls):
     async def main():
         loop = asyncio.get_running_loop()
         server = await loop.create_server(EchoProtocol, HOST, options.port, ssl=tls, backlog=4096)
-        await server.serve_forever()
+        async with server:
+            await loop.create_future()
 
     asyncio.run(main(), loop_factory=loop_factory(library))
 

@@ -2,7 +2,7 @@
  *
  * usage: load PORT SERVER_PID CONNECTIONS SIZE WARM_UP SECONDS IDLE plain|tls|reconnect
  *
- * IDLE more connections each make one round trip first, and then stay silent.
+ * IDLE more connections each echo one byte first, and then stay silent.
  */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
@@ -132,11 +132,14 @@ int main(int argc, char **argv) {
         for (ask(&peers[i]); !hear(&peers[i]);) continue;
     }
     long memory = resident_bytes(pid);
+    long busy_size = size;
+    size = 1; /* A handler's variable keeps its last message, which is not the connection's. */
     for (int i = 0; i < idle; i++) {
         Peer silent;
         dial(&silent);
         for (ask(&silent); !hear(&silent);) continue;
     }
+    size = busy_size;
     memory = resident_bytes(pid) - memory;
 
     for (int i = 0; i < connections; i++) ask(&peers[i]);

@@ -86,6 +86,18 @@ def asgi_ratios(suite):
     yield "The same", "`uvicorn --workers 2`", two / rate["burn uvicorn 2"], 0.9
 
 
+RATIOS = {
+    "echo": echo_ratios,
+    "shapes": shapes_ratios,
+    "idle": idle_ratios,
+    "cores": cores_ratios,
+    "ping_pong": ping_pong_ratios,
+    "handler_time": handler_time_ratios,
+    "calls": calls_ratios,
+    "asgi": asgi_ratios,
+}
+
+
 def table(header, rows):
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
@@ -94,8 +106,8 @@ def table(header, rows):
 def ratio_table(results):
     rows = [
         (work, against, f"{ratio:.2f} x" + " (short)" * (round(ratio, 2) < aim), f"{aim:g} x")
-        for name in SUITES
-        if results.get(name) and (ratios := globals().get(f"{name}_ratios"))
+        for name, ratios in RATIOS.items()
+        if results.get(name)
         for work, against, ratio, aim in ratios(results[name])
     ]
     return table(["Work", "Against", "Measured", "Aim"], rows)

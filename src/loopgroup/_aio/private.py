@@ -139,6 +139,9 @@ class AsyncioLoop(_StockLoop):  # type: ignore[misc]
     def __init__(self, turn: Turn) -> None:
         self.turn = turn
         self.time = turn.now
+        # One turn a call: Python runs signal handlers between calls, even if the turn is
+        # compiled and calls no Python code.
+        self._run_once = turn.run_once
         turn.jobs.report = self.call_exception_handler
         try:
             super().__init__(_SelectorStandIn(turn.poller))
@@ -154,14 +157,6 @@ class AsyncioLoop(_StockLoop):  # type: ignore[misc]
         if not self.is_running():
             self.turn.begin(stopping=self._stopping)
         super().run_forever()
-
-    def _run_once(self) -> None:
-        # One turn a call: Python runs signal handlers between calls, even if the turn is
-        # compiled and calls no Python code.
-        turn = self.turn
-        turn.run_once()
-        if self._stopping:
-            turn.send_flushed()
 
     def stop(self) -> None:
         super().stop()

@@ -30,6 +30,7 @@ class SocketTransport(asyncio.Transport):
         self._face = ProtocolFace(loop, connection, self._sink, self, context)
         self._face.set_protocol(protocol)
         self._sink.face = self._face
+        self.write = self._face.write  # type: ignore[method-assign]  # Saves a frame a message.
         connection.sends_when_full = True
         self.set_write_buffer_limits()
 
@@ -95,9 +96,6 @@ class SocketTransport(asyncio.Transport):
 
     def resume_reading(self) -> None:
         self._connection.resume(BY_USER)
-
-    def write(self, data: bytes | bytearray | memoryview[Any]) -> None:
-        self._face.write(data)
 
     def writelines(self, list_of_data: Iterable[bytes | bytearray | memoryview[Any]]) -> None:
         for data in list_of_data:

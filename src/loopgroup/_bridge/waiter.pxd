@@ -12,6 +12,11 @@ cpdef bint in_trio() except -1
 @cython.locals(host=Host)
 cdef Host _current_host()
 
+cdef class _YieldToAsyncio:
+    pass
+
+cpdef checkpoint()
+
 cdef class Waiter:
     cdef Host _host
     cdef object _parked

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import threading
-import types
 import weakref
-from asyncio import Future, get_running_loop
-from collections.abc import Awaitable, Generator
+from asyncio import Future, InvalidStateError, _get_running_loop, get_running_loop
+from collections.abc import Awaitable
 from contextvars import Context
 from threading import get_ident
 from typing import Any
@@ -68,8 +67,17 @@ def in_trio() -> bool:
     return running_library.name == "trio"
 
 
+def declare_no_guest() -> None:
+    """Promise that the running loop hosts no trio, which spares its tasks two lookups a wait."""
+    loop: Any = get_running_loop()
+    loop.loopgroup_host = _current_host()
+
+
 def _current_host() -> Host:
     token: object
+    host: Host | None = getattr(_get_running_loop(), "loopgroup_host", None)
+    if host is not None:
+        return host
     if in_trio():
         token = current_trio_token()
         host = _hosts.trio
@@ -83,14 +91,21 @@ def _current_host() -> Host:
     return host
 
 
-@types.coroutine
-def _yield_to_asyncio() -> Generator[None, None, None]:
-    yield
+class _YieldToAsyncio:
+    """asyncio.sleep(0), with no frame of its own."""
+
+    def __await__(self) -> Any:
+        return iter((None,))
+
+
+_YIELD_TO_ASYNCIO = _YieldToAsyncio()
 
 
 def checkpoint() -> Awaitable[None]:
     """What anyio.lowlevel.checkpoint() does, without its backend lookup."""
-    return trio_checkpoint() if in_trio() else _yield_to_asyncio()
+    if getattr(_get_running_loop(), "loopgroup_host", None) is None and in_trio():
+        return trio_checkpoint()
+    return _YIELD_TO_ASYNCIO
 
 
 class Waiter:
@@ -134,8 +149,11 @@ class Waiter:
         self._parked = None
         if self._host.is_trio:
             reschedule(parked)
-        elif not parked.done():
+            return
+        try:
             parked.set_result(None)
+        except InvalidStateError:
+            pass  # The wait was cancelled.
 
     def _abort(self, _raise_cancel: object) -> Abort:
         self._parked = None

@@ -6,7 +6,7 @@ anything else, including the same error from some other connection. So errors ar
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import anyio
 
@@ -20,6 +20,14 @@ E = TypeVar("E", bound=BaseException)
 _MARK = "_loopgroup_channel"
 # What anyio's stream wrappers raise while they handle an error from the stream below.
 _RELAYED = (anyio.IncompleteRead, anyio.EndOfStream, anyio.BrokenResourceError)
+
+
+class Service(Protocol):
+    """Whoever accepted a channel, and answers for its errors."""
+
+    def blame(self, error: BaseException) -> None: ...
+
+    def connection_ended(self) -> None: ...
 
 
 def about(channel: Channel, error: E) -> E:

@@ -13,7 +13,7 @@ from .._bridge.waiter import Waiter, checkpoint
 from .._checks import require_seconds
 from .._errors import PeerError, logger
 from . import claims, handover, sockets
-from .blame import output_error
+from .blame import Service, output_error
 from .connection import BY_FULL_INBOX, BY_SETUP, BY_USER, Connection
 from .ends import HEAD, TAIL, PipelineFace
 from .handler import ServerDraining
@@ -38,8 +38,8 @@ class Channel(Mailbox):
     """
 
     __slots__ = (
-        *("_connection", "_tls", "_serial", "_fd", "_addresses", "_fallen", "_saw_eof"),
-        *("_half_closure", "_eof_unheard", "_time_to_close", "_on_error", "_on_closed"),
+        *("_connection", "_tls", "_serial", "_fd", "_local", "_remote", "_fallen", "_saw_eof"),
+        *("_half_closure", "_eof_unheard", "_time_to_close", "_service"),
         *("_posted", "_senders", "_inbox", "_stream", "_close_future"),
         *("_is_closed", "_close_requested", "_output_shut", "_draining", "_drain_waiters"),
         *("close_timeout", "__weakref__"),
@@ -50,7 +50,7 @@ class Channel(Mailbox):
         self._tls = tls
         super().__init__(connection.turn, Pipeline(self, tls or connection, HEAD, TAIL))
         self._fd = connection.fd
-        self._addresses = sockets.addresses_of(connection.sock)
+        self._local, self._remote = sockets.addresses_of(connection.sock)
         with _serial_lock:
             self._serial = next(_serials)
         self.close_timeout = 10.0
@@ -61,8 +61,7 @@ class Channel(Mailbox):
         self._eof_unheard = False
         self._time_to_close: float | None = None
         self._fallen: BaseException | None = None
-        self._on_error: Callable[[BaseException], None] | None = None
-        self._on_closed: Callable[[], None] | None = None
+        self._service: Service | None = None
 
         # Any thread, holding _lock. Each may be read without it, as a snapshot.
         self._posted = 0
@@ -89,12 +88,12 @@ class Channel(Mailbox):
 
     @property
     def local_address(self) -> Any:
-        return self._addresses[0]
+        return self._local
 
     @property
     def remote_address(self) -> Any:
         """None for a datagram socket that is not connected."""
-        return self._addresses[1]
+        return self._remote
 
     @property
     def is_open(self) -> bool:
@@ -348,7 +347,7 @@ class Channel(Mailbox):
     def _reconsider_eof(self) -> None:
         # With no handler, and nobody watching for the close, the channel can only be meant
         # for a stream that its owner has yet to ask for. The EOF is kept for that.
-        heard = self._close_future or self._on_closed or not self._pipeline._is_empty()
+        heard = self._close_future or self._service or not self._pipeline._is_empty()
         if self._eof_unheard and heard and self._stream is None:
             self._eof_unheard = False
             self._close(self.close_timeout)
@@ -387,8 +386,8 @@ class Channel(Mailbox):
         self._fallen = self._fallen or error
         if error is self._connection.error or isinstance(error, PeerError):
             logger.debug("%r ended by its peer: %r", self, error)
-        elif self._on_error is not None:
-            self._on_error(error)
+        elif self._service is not None:
+            self._service.blame(error)
         else:
             self._turn.jobs.report({"message": f"Exception in {self!r}", "exception": error})
         self._connection.fail(error)
@@ -409,8 +408,8 @@ class Channel(Mailbox):
             future = self._close_future
         self._end_inbox()
         self._wake_senders()
-        on_closed, self._on_closed, self._on_error = self._on_closed, None, None
-        if on_closed is not None:
-            on_closed()
+        service, self._service = self._service, None
+        if service is not None:
+            service.connection_ended()
         if future is not None:
             future._reach()

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from .connection import BY_BACKLOG, Connection
+from .connection import BY_BACKLOG, BY_FULL_INBOX, Connection
 from .face import Face, Sink
 from .handler import ChannelHandler
+from .inbox import Inbox
 from .pipeline import HandlerContext, Pipeline
 
 if TYPE_CHECKING:
@@ -17,16 +18,25 @@ BACKLOG_LIMIT = 16 * 1024 * 1024
 
 
 class PipelineFace(Face):
-    __slots__ = ("_connection", "_head", "_pipeline", "limits_backlog")
+    __slots__ = ("_connection", "_head", "_inbox", "_pipeline", "limits_backlog")
 
     def __init__(self, connection: Connection, pipeline: Pipeline) -> None:
         self._connection = connection
         self._pipeline = pipeline
         self._head = pipeline._head
         self.limits_backlog = False
+        # Where the tail would put what no handler reads, if that is known yet.
+        self._inbox: Inbox | None = None
 
     def on_data(self, data: Any) -> None:
-        self._head._pass_read(data)
+        pipeline = self._pipeline
+        if self._head._reader is not pipeline._tail:
+            self._head._pass_read(data)
+        elif self._inbox is None:
+            self._head._pass_read(data)
+            self._inbox = pipeline.channel._inbox
+        elif self._inbox.put(data, pipeline._thread_id):
+            self._connection.pause(BY_FULL_INBOX)
         self._head._pass_read_complete()
         if self.limits_backlog and self._connection.outbound.flushed_size > BACKLOG_LIMIT:
             self._connection.pause(BY_BACKLOG)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
 from typing import Any
 
 from .._bridge.waiter import Waiter
@@ -26,12 +25,28 @@ def weight_of(message: Any) -> int:
 
 
 class Inbox:
-    __slots__ = ("_lock", "_messages", "_waiters", "_weight", "has_ended", "is_full", "was_full")
+    __slots__ = (
+        "_lock",
+        "_messages",
+        "_taken",
+        "_waiters",
+        "_weight",
+        "has_ended",
+        "is_full",
+        "was_full",
+    )
+
+    _lock: threading.Lock
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        try:
+            setattr(self, "_lock", threading.Lock())  # noqa: B010
+        except AttributeError:
+            pass  # Compiled, it is a C mutex, which needs no making and is much quicker.
         # Any thread, holding _lock.
-        self._messages: deque[Any] = deque()
+        # Not a deque, which would be the largest part of an idle connection.
+        self._messages: list[Any] = []
+        self._taken = 0  # How many places at the front are spent.
         self._waiters: list[Waiter] = []
         self._weight = 0
         self.is_full = False
@@ -41,19 +56,20 @@ class Inbox:
 
     def put(self, message: Any, loop_thread_id: int) -> bool:
         """On the loop. Return whether reading must pause."""
+        waiter = None
         waiters = None
-        self._lock.acquire()
-        try:
+        with self._lock:
             self._messages.append(message)
             self._weight += weight_of(message)
             if self._weight >= INBOX_LIMIT:
                 self.is_full = True
-            if self._waiters:
-                waiters = self._waiters
-                self._waiters = []
-        finally:
-            self._lock.release()
-        if waiters is not None:
+            if len(self._waiters) == 1:
+                waiter = self._waiters.pop()
+            elif self._waiters:
+                waiters, self._waiters = self._waiters, []
+        if waiter is not None:
+            waiter.wake_from(loop_thread_id)
+        elif waiters is not None:
             for waiter in waiters:
                 waiter.wake_from(loop_thread_id)
         return self.is_full
@@ -67,15 +83,12 @@ class Inbox:
 
     def waiter(self) -> Waiter | None:
         """A waiter for the calling task, or None if there is no need to wait."""
-        self._lock.acquire()
-        try:
+        with self._lock:
             if self._messages or self.has_ended:
                 return None
             waiter = Waiter()
             self._waiters.append(waiter)
             return waiter
-        finally:
-            self._lock.release()
 
     def forget(self, waiter: Waiter) -> None:
         with self._lock:
@@ -84,11 +97,15 @@ class Inbox:
 
     def take(self, max_bytes: int) -> Any:
         """The oldest message, or NOTHING. Unless `max_bytes` is 0, bytes are cut to it."""
-        self._lock.acquire()
-        try:
+        with self._lock:
             if not self._messages:
                 return NOTHING
-            message = self._messages.popleft()
+            message = self._messages[self._taken]
+            self._messages[self._taken] = None
+            self._taken += 1
+            if 2 * self._taken >= len(self._messages):
+                del self._messages[: self._taken]
+                self._taken = 0
             self._weight -= weight_of(message)
             if max_bytes and (type(message) is not bytes or len(message) > max_bytes):
                 message = self._cut(message, max_bytes)
@@ -96,8 +113,6 @@ class Inbox:
                 self.is_full = False
                 self.was_full = True
             return message
-        finally:
-            self._lock.release()
 
     def _cut(self, message: Any, max_bytes: int) -> bytes:
         if not isinstance(message, bytes | bytearray | memoryview):
@@ -112,7 +127,11 @@ class Inbox:
         return bytes(view[:max_bytes])
 
     def _put_back(self, message: Any) -> None:
-        self._messages.appendleft(message)
+        if self._taken:
+            self._taken -= 1
+            self._messages[self._taken] = message
+        else:
+            self._messages.insert(0, message)
         self._weight += weight_of(message)
 
     def is_spent(self) -> bool:

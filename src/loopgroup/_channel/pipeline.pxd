@@ -1,5 +1,7 @@
 cimport cython
 
+from .connection cimport Connection
+
 cdef class Pipeline
 
 cdef class HandlerContext:
@@ -18,5 +20,6 @@ cdef class HandlerContext:
 cdef class Pipeline:
     cdef readonly object channel, _sink
     cdef readonly HandlerContext _head, _tail
+    cdef Connection _connection
     cdef public object _thread_id
     cdef bint _is_finished

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from .._errors import WrongThreadError
+from .connection import Connection
 from .handler import ChannelHandler
 
 if TYPE_CHECKING:
@@ -153,10 +154,12 @@ class HandlerContext:
         if target is None:
             target = self._before("write")
         try:
-            if target is self.pipeline._head:
-                self.pipeline._sink.write(message)
-            else:
+            if target is not self.pipeline._head:
                 target.handler.write(target, message)
+            elif self.pipeline._sink is self.pipeline._connection:
+                self.pipeline._connection.write(message)  # Compiled, this is a direct call.
+            else:
+                self.pipeline._sink.write(message)
         except BaseException as error:
             target._caught(error)
 
@@ -166,7 +169,7 @@ class HandlerContext:
             target = self._before("flush")
         try:
             if target is self.pipeline._head:
-                self.pipeline._sink.flush()
+                self.pipeline._connection.flush()  # TLS holds nothing back.
             else:
                 target.handler.flush(target)
         except BaseException as error:
@@ -243,13 +246,14 @@ class Pipeline:
     that is running. Name an existing handler by itself, its name or its class.
     """
 
-    __slots__ = ("_head", "_is_finished", "_sink", "_tail", "_thread_id", "channel")
+    __slots__ = ("_connection", "_head", "_is_finished", "_sink", "_tail", "_thread_id", "channel")
 
     def __init__(
         self, channel: Channel, sink: Any, head: ChannelHandler, tail: ChannelHandler
     ) -> None:
         self.channel = channel
         self._sink = sink
+        self._connection: Connection = channel._connection
         # 0 while the channel moves. A thread only ever writes or erases its own id, so
         # any thread can tell, without a lock, whether it is the owner.
         self._thread_id = get_ident()

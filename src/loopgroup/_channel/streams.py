@@ -7,8 +7,7 @@ cancelled has done nothing.
 from __future__ import annotations
 
 import socket
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -148,9 +147,10 @@ class ByteStream(_Ends, SocketStream):
 
     def __init__(self, channel: Channel, inbox: Inbox) -> None:
         super().__init__(channel, inbox)
-        # Never waited for: whoever holds one is the task that receives, or sends.
-        self._receiving = threading.Lock()
-        self._sending = threading.Lock()
+        self._tail = channel._pipeline._tail
+        # Only to tell callers of their mistake. Two threads that both get past one of
+        # these do no harm, since the inbox and the channel have their own locks.
+        self._is_receiving = self._is_sending = False
 
     @property
     def _raw_socket(self) -> socket.socket:
@@ -158,10 +158,17 @@ class ByteStream(_Ends, SocketStream):
         return sock
 
     async def receive(self, max_bytes: int = 65536) -> bytes:
+        return await self._receive(max_bytes, False)
+
+    def __anext__(self) -> Coroutine[Any, Any, bytes]:
+        return self._receive(65536, True)  # One frame fewer than anyio's, for each message.
+
+    async def _receive(self, max_bytes: int, is_iterating: bool) -> bytes:
         if max_bytes < 1:
             raise ValueError(f"max_bytes must be at least 1, not {max_bytes}")
-        if not self._receiving.acquire(False):
+        if self._is_receiving:
             raise anyio.BusyResourceError("reading from")
+        self._is_receiving = True
         waiter = None
         try:
             while True:
@@ -170,26 +177,29 @@ class ByteStream(_Ends, SocketStream):
                 data: bytes = self._take(max_bytes)
                 if data is not NOTHING and data:  # To a byte stream, an empty frame is nothing.
                     return data
-        except BaseException:
+        except BaseException as error:
             if waiter is not None:
                 self._inbox.forget(waiter)
+            if is_iterating and isinstance(error, anyio.EndOfStream):
+                raise StopAsyncIteration from None
             raise
         finally:
-            self._receiving.release()
+            self._is_receiving = False
 
     async def send(self, item: bytes) -> None:
         if type(item) is not bytes:
             item = as_bytes(item)
-        if not self._sending.acquire(False):
+        if self._is_sending:
             raise anyio.BusyResourceError("writing to")
+        self._is_sending = True
         try:
             await checkpoint()
             channel = self.channel
             if channel._close_requested or channel._output_shut or not channel.is_writable:
                 await self._wait_for_room()
-            channel.write_and_flush(item)
+            self._tail.write_and_flush(item)
         finally:
-            self._sending.release()
+            self._is_sending = False
 
 
 class MessageStream(_Ends, ObjectStream[Any]):

@@ -14,6 +14,7 @@ import outcome
 import trio
 
 from .._aio.private import AsyncioLoop
+from .._bridge.waiter import declare_no_guest
 from .._turn.clock import Clock
 
 Publish = Callable[[anyio.lowlevel.EventLoopToken], None]
@@ -22,25 +23,17 @@ Publish = Callable[[anyio.lowlevel.EventLoopToken], None]
 class AsyncioTasks:
     def __init__(self, aio: AsyncioLoop) -> None:
         self._aio = aio
-        # asyncio holds its tasks weakly, and a job may be all that refers to its future.
-        self._tasks: set[asyncio.Task[None]] = set()
 
     def start(self, publish: Publish) -> None:
+        declare_no_guest()
         publish(anyio.lowlevel.current_token())
 
-    def spawn(self, coroutine: Coroutine[Any, Any, None], context: Context, name: str) -> None:
+    def spawn(self, coroutine: Coroutine[Any, Any, None], context: Context, name: str) -> object:
         ready = self._aio.turn.callbacks.ready
-        task = asyncio.Task(self._hold(coroutine), loop=self._aio, context=context, name=name)
-        self._tasks.add(task)
+        task = asyncio.Task(coroutine, loop=self._aio, context=context, name=name)
         # The task has just queued its first step. Taking it now keeps it ahead of the next job.
         ready.pop().run()
-
-    async def _hold(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.current_task()
-        try:
-            await coroutine
-        finally:
-            self._tasks.discard(task)
+        return task
 
     def clock_moved(self) -> None:
         pass

@@ -138,7 +138,7 @@ class Client:
             if error is None:
                 return self._serve(tls)
             logger.debug("a TLS handshake failed: %r", error)
-            self._connection_ended()
+            self.connection_ended()
 
         try:
             tls = TlsLayer(connection, recipe.tls, None, server_side=True, on_ready=on_handshake)
@@ -158,8 +158,7 @@ class Client:
     def _serve(self, tls: TlsLayer | None) -> None:
         recipe, context = self._owner._recipe, self._owner._context.copy()
         channel = self._channel = Channel(self._connection, tls)
-        channel._on_error = self._blame
-        channel._on_closed = self._connection_ended
+        channel._service = self
         try:
             if recipe.protocol_factory is not None:
                 self._serve_protocol(channel, recipe.protocol_factory, context)
@@ -168,7 +167,7 @@ class Client:
                 stream = channel.messages() if recipe.messages else channel.stream()
             face = context.run(channel._start, recipe.initializer)
         except BaseException as error:
-            self._blame(error)
+            self.blame(error)
             channel.abort()
             return
         if self._owner._is_draining:
@@ -192,7 +191,7 @@ class Client:
             raise
         aio = self._loop._thread.aio
         transport = aio.make_transport(self._connection, protocol, channel._tls, None, context)
-        transport.watch(lambda: channel._closed(self._connection.error), self._blame)
+        transport.watch(lambda: channel._closed(self._connection.error), self.blame)
         transport.start()
 
     def _handler_ended(self, job: Job) -> None:
@@ -200,7 +199,7 @@ class Client:
         assert channel is not None
         self._handler = None
         if isinstance(ending, outcome.Error):
-            self._blame(ending.error)
+            self.blame(ending.error)
         if ending is None or self._owner._is_cutting:
             channel.abort()
         else:
@@ -208,7 +207,7 @@ class Client:
             channel._request_close()
         self._part_ended()
 
-    def _blame(self, error: BaseException) -> None:
+    def blame(self, error: BaseException) -> None:
         channel, owner = self._channel, self._owner
         assert channel is not None
         ours: BaseException | None = error
@@ -230,7 +229,7 @@ class Client:
             except BaseException as another:
                 owner._fail(another)
 
-    def _connection_ended(self) -> None:
+    def connection_ended(self) -> None:
         claims.release(self._connection.fd, self._sock)
         if self._loop.in_loop() or not self._loop._turn.jobs.run_errand(self._part_ended):
             self._part_ended()  # Otherwise the channel has moved, and this goes back.

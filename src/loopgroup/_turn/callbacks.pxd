@@ -1,7 +1,8 @@
 cimport cython
 
 cdef class Doorbell:
-    cdef public object lock, wake
+    cdef readonly object lock, acquire, release
+    cdef public object wake
     cdef public bint asleep
     cdef readonly long long wakeups
     cpdef ring(self)

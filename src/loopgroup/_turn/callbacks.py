@@ -17,15 +17,20 @@ class Doorbell:
     and looks for work under that lock, so a producer either is seen or sees the flag.
     """
 
-    __slots__ = ("asleep", "lock", "wake", "wakeups")
+    __slots__ = ("acquire", "asleep", "lock", "release", "wake", "wakeups")
 
     def __init__(self, wake: Callable[[], None]) -> None:
-        # Reentrant, because signal handlers and finalizers call call_soon_threadsafe().
-        self.lock = threading.RLock()
+        self.renew_lock()
         # Any thread, holding lock.
         self.wake = wake
         self.asleep = False
         self.wakeups = 0
+
+    def renew_lock(self) -> None:
+        # Reentrant, because signal handlers and finalizers call call_soon_threadsafe().
+        self.lock = threading.RLock()
+        self.acquire = self.lock.acquire  # Looked up once, for the paths taken at every turn.
+        self.release = self.lock.release
 
     def ring(self) -> None:
         """Call it holding the lock, which keeps the selector from closing meanwhile."""
@@ -229,8 +234,7 @@ class Callbacks:
 
     def post(self, handle: Handle) -> bool:
         """From any thread. False if the loop has closed."""
-        lock = self.doorbell.lock
-        lock.acquire()
+        self.doorbell.acquire()
         try:
             if self.closed:
                 return False
@@ -238,7 +242,7 @@ class Callbacks:
             self.has_foreign = True
             self.doorbell.ring()
         finally:
-            lock.release()
+            self.doorbell.release()
         return True
 
     def admit_foreign(self) -> None:

@@ -34,6 +34,19 @@ class Stage(enum.Enum):
 class Job(Runnable):
     """`on_end(job)` is called exactly once, on whichever thread ends it."""
 
+    __slots__ = (
+        "_scope",
+        "_task",
+        "call",
+        "ending",
+        "is_async",
+        "on_end",
+        "queue",
+        "stage",
+        "stop_requested",
+        "takes_room",
+    )
+
     def __init__(
         self,
         queue: JobQueue,
@@ -54,6 +67,7 @@ class Job(Runnable):
         self.stop_requested = False
         # Loop thread only.
         self.is_async = False
+        self._task: object = None
         self._scope: anyio.CancelScope | None = None
 
     def withdraw(self) -> bool:
@@ -95,7 +109,8 @@ class Job(Runnable):
             result = context.run(fn, *args)
             if type(result) is CoroutineType or isinstance(result, Coroutine):
                 self.is_async = True
-                self.queue.spawn(self._drive(result), context, _name_of(result))
+                # Kept, because asyncio would let a task that nothing refers to be collected.
+                self._task = self.queue.spawn(self._drive(result), context, _name_of(result))
                 return
             ending = outcome.Value(result)
         except BaseException as error:
@@ -117,7 +132,7 @@ class Job(Runnable):
             ending = None if is_echo else _ending_of(error)
             if not in_trio():
                 _explain_trio_calls(error)
-        self._scope = None
+        self._scope = self._task = None
         self.queue.finish(self, ending)
 
     def interrupt(self) -> None:

@@ -50,7 +50,7 @@ class JobQueue:
 
         # Set by the layers above, before the first job.
         self.report: Callable[[dict[str, Any]], None] = _log
-        self.spawn: Callable[[Coroutine[Any, Any, None], Context, str], None]
+        self.spawn: Callable[[Coroutine[Any, Any, None], Context, str], object]
 
         # Any thread, holding lock. The loop also reads the two flags without it, as hints
         # that it checks again before it sleeps; statistics read the counts without it.
@@ -401,7 +401,8 @@ class JobQueue:
 
     def disown(self) -> None:
         """In a forked child, where the thread is gone and may have left the lock held."""
-        self.lock = self._doorbell.lock = threading.RLock()
+        self._doorbell.renew_lock()
+        self.lock = self._doorbell.lock
         self._doorbell.asleep = False
         self.forked = True
         self.refusal = (

@@ -23,6 +23,8 @@ cdef class Poller:
     cdef send_soon(self, Watch watch)
     @cython.locals(
         senders=list, socks=list, payloads=list, sent=list, flushed=list, events=list,
-        found=Py_ssize_t, index=Py_ssize_t, watch=Watch, target=Watch,
+        found=Py_ssize_t, index=Py_ssize_t, watch=Watch,
     )
     cdef Py_ssize_t exchange(self, timeout, bint select) except -1
+    @cython.locals(found=Py_ssize_t, index=Py_ssize_t, target=Watch)
+    cdef Py_ssize_t _hand_out(self, list events) except -1

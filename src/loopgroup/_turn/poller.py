@@ -12,6 +12,8 @@ from typing import Any
 from .._selectors.contract import READ, WRITE, Payload, Selector
 from .callbacks import Callbacks, Handle, Runnable
 
+_NONE: list[Any] = []  # Never changed: with nothing to send, nothing is reported as sent.
+
 
 def os_error(code: int) -> OSError:
     return OSError(code, os.strerror(code))
@@ -156,31 +158,40 @@ class Poller:
 
         A send that needs following up counts as one, since it cuts the wait short.
         """
+        if not self.flushed:
+            return (
+                self._hand_out(self.selector.exchange(_NONE, _NONE, _NONE, timeout))
+                if select
+                else 0
+            )
         senders: list[Watch] = []
         socks: list[socket] = []
         payloads: list[Payload] = []
         sent: list[int] = []
         found = 0
-        if self.flushed:
-            flushed, self.flushed = self.flushed, []
-            for watch in flushed:
-                payload = watch.next_payload()
-                if payload is not None:
-                    senders.append(watch)
-                    socks.append(watch.sock)
-                    payloads.append(payload)
-                    if watch.awaits_send(len(payload)):
-                        timeout = 0.0
-                        found = 1
+        flushed, self.flushed = self.flushed, []
+        for watch in flushed:
+            payload = watch.next_payload()
+            if payload is not None:
+                senders.append(watch)
+                socks.append(watch.sock)
+                payloads.append(payload)
+                if watch.awaits_send(len(payload)):
+                    timeout = 0.0
+                    found = 1
         try:
             if not select:
                 self.selector.send(socks, payloads, sent)
                 return found
-            events: list[Any] = self.selector.exchange(socks, payloads, sent, timeout)
+            events = self.selector.exchange(socks, payloads, sent, timeout)
         finally:
             for index in range(len(sent)):
                 watch = senders[index]
                 watch.note_sent(sent[index], len(payloads[index]))
+        return found + self._hand_out(events)
+
+    def _hand_out(self, events: list[Any]) -> int:
+        found = 0
         for index in range(0, len(events), 2):
             target = self.watches.get(events[index])
             if target is not None:

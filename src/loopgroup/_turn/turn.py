@@ -82,6 +82,8 @@ class Turn:
         self.run_batch()
         if self.jobs.needs_turn:
             self._run_jobs(monotonic() - self._turn_began - waited)
+        if self.stopping:
+            self.send_flushed()
         ended = monotonic()
         self.busy_seconds += ended - self._turn_began - waited
         self._turn_began = ended

@@ -1,0 +1,2 @@
+cpdef send_once(sock, payload)
+cpdef receive_once(sock, limit)
