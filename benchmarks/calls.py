@@ -3,10 +3,11 @@
 import asyncio
 import json
 import random
-import resource
+import re
 import sys
 import threading
 import time
+from pathlib import Path
 
 import anyio
 from anyio.from_thread import start_blocking_portal
@@ -121,7 +122,9 @@ def fan_out(items):
             async for number in results:
                 total += number
         assert total == count * (count - 1) // 2
-        return {"mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+        # Not getrusage(), whose peak starts at the parent's.
+        peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        return {"mib": int(peak[1]) / 1024}
 
     return anyio.run(main)
 

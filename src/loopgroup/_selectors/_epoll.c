@@ -6,6 +6,7 @@
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <structmember.h>
 
 #include <errno.h>
 #include <math.h>
@@ -18,6 +19,10 @@
 
 enum { READ = 1, WRITE = 2, RECEIVE = 4 }; /* As in contract.py. */
 enum { MAX_EVENTS = 256 };
+/* Reads land on cache-line boundaries: on AMD processors the kernel's copy can be several
+ * times slower to an address that is a few bytes past one, as malloc's are. */
+enum { LINE = 64 };
+#define WHOLE_LINES(size) (((size) + LINE - 1) / LINE * LINE)
 
 /* An event's user data is its interest above its descriptor, so no table is needed. */
 #define TAG(fd, interest) ((uint64_t)(interest) << 32 | (uint32_t)(fd))
@@ -120,11 +125,12 @@ receive_all(Epoll *self, int count)
             continue;
         }
         /* Equal shares of what is left, so the last socket is never crowded out. */
-        Py_ssize_t share = Py_MIN(self->read_limit, (self->arena_size - used) / (count - i));
+        Py_ssize_t share = (self->arena_size - used) / (count - i) / LINE * LINE;
+        share = Py_MIN(share, self->read_limit);
         ssize_t got = recv(TAG_FD(tag), self->arena + used, (size_t)share, MSG_DONTWAIT);
         if (got >= 0) {
             self->received[i] = got;
-            used += got;
+            used += WHOLE_LINES(got);
         }
         else if (errno != EAGAIN && errno != EINTR) {
             self->received[i] = -errno;
@@ -209,7 +215,7 @@ list_events(Epoll *self, int count)
             failed = append_new(found, PyLong_FromLong(TAG_FD(tag))) < 0 ||
                      append_new(found, got < 0 ? PyLong_FromSsize_t(got)
                                                : PyBytes_FromStringAndSize(next, got)) < 0;
-            next += Py_MAX(got, 0);
+            next += WHOLE_LINES(Py_MAX(got, 0));
         }
         if (mask && !failed) {
             failed = append_new(found, PyLong_FromLong(TAG_FD(tag))) < 0 ||
@@ -323,7 +329,7 @@ release(Epoll *self)
         close(self->wake_fd);
     }
     self->epoll_fd = self->wake_fd = -1;
-    PyMem_RawFree(self->arena);
+    free(self->arena);
     self->arena = NULL;
 }
 
@@ -341,7 +347,7 @@ Epoll_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
     if (!PyArg_ParseTuple(args, "nn", &read_limit, &arena_size)) {
         return NULL;
     }
-    if (read_limit < 1 || arena_size < MAX_EVENTS) { /* A read of 0 would look like EOF. */
+    if (read_limit < 1 || arena_size < MAX_EVENTS * LINE) { /* A read of 0 would look like EOF. */
         PyErr_SetString(PyExc_ValueError, "the read limits leave a socket no room");
         return NULL;
     }
@@ -352,7 +358,7 @@ Epoll_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
     self->epoll_fd = self->wake_fd = -1;
     self->read_limit = read_limit;
     self->arena_size = arena_size;
-    self->arena = PyMem_RawMalloc((size_t)arena_size);
+    self->arena = aligned_alloc(LINE, (size_t)WHOLE_LINES(arena_size));
     self->fileno_name = PyUnicode_InternFromString("fileno");
     if (self->arena == NULL || self->fileno_name == NULL) {
         Py_DECREF(self);
@@ -386,12 +392,6 @@ Epoll_name(PyObject *Py_UNUSED(object), void *Py_UNUSED(closure))
     return PyUnicode_FromString("epoll");
 }
 
-static PyObject *
-Epoll_waited(PyObject *object, void *Py_UNUSED(closure))
-{
-    return PyFloat_FromDouble(((Epoll *)object)->waited);
-}
-
 static PyMethodDef methods[] = {
     {"watch", Epoll_watch, METH_VARARGS, NULL},
     {"send", (PyCFunction)(void (*)(void))Epoll_send, METH_FASTCALL, NULL},
@@ -401,17 +401,15 @@ static PyMethodDef methods[] = {
     {0},
 };
 
-static PyGetSetDef properties[] = {
-    {"name", Epoll_name, NULL, NULL, NULL},
-    {"waited", Epoll_waited, NULL, NULL, NULL},
-    {0},
-};
+static PyGetSetDef properties[] = {{"name", Epoll_name, NULL, NULL, NULL}, {0}};
+static PyMemberDef members[] = {{"waited", T_DOUBLE, offsetof(Epoll, waited), READONLY, NULL}, {0}};
 
 static PyType_Slot type_slots[] = {
     {Py_tp_new, Epoll_new},
     {Py_tp_dealloc, Epoll_dealloc},
     {Py_tp_methods, methods},
     {Py_tp_getset, properties},
+    {Py_tp_members, members},
     {0},
 };
 
