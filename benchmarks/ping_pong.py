@@ -6,11 +6,11 @@ usage: ping_pong.py protocol|stream LIBRARY THREADS SPIN_STEPS SECONDS
 import asyncio
 import json
 import os
+import queue
 import socket
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 from common import loop_factory, spin
@@ -22,6 +22,7 @@ BALL = os.urandom(1024)
 style, library = sys.argv[1:3]
 threads, steps, seconds = int(sys.argv[3]), int(sys.argv[4]), float(sys.argv[5])
 all_connected = threading.Barrier(threads)
+scores = queue.SimpleQueue()
 
 
 def socket_pairs():
@@ -58,8 +59,11 @@ async def keep_score(players):
     began, before = time.perf_counter(), sum(player.hits for player in players)
     await asyncio.sleep(seconds)
     hits = sum(player.hits for player in players) - before
-    assert not any(player.misses for player in players), "a message was damaged"
-    return hits / (time.perf_counter() - began)
+    if any(player.misses for player in players):
+        print("a message was damaged", file=sys.stderr, flush=True)
+        os._exit(1)
+    scores.put(hits / (time.perf_counter() - began))
+    await asyncio.sleep(60)  # Keep playing, until every thread has its score.
 
 
 async def play_protocols():
@@ -72,11 +76,7 @@ async def play_protocols():
     all_connected.wait()
     for server in players[::2]:
         server.transport.write(BALL)
-    try:
-        return await keep_score(players)
-    finally:
-        for player in players:
-            player.transport.abort()
+    await keep_score(players)
 
 
 async def play_streams():
@@ -89,19 +89,15 @@ async def play_streams():
             tasks.start_soon(player.play, stream)
         for stream in streams[::2]:
             await stream.send(BALL)
-        rate = await keep_score(players)
-        tasks.cancel_scope.cancel()
-    return rate
+        await keep_score(players)
 
 
 if library == "loopgroup":
-    with loopgroup.EventLoopGroup(threads) as group:
-        play = play_protocols if style == "protocol" else play_streams
-        games = [loop.submit(play) for loop in group.loops]
+    for each in loopgroup.EventLoopGroup(threads).loops:
+        each.execute(play_protocols if style == "protocol" else play_streams)
 else:
-    with ThreadPoolExecutor(threads) as pool:
-        factory = loop_factory(library)
-        games = [
-            pool.submit(asyncio.run, play_protocols(), loop_factory=factory) for _ in range(threads)
-        ]
-print(json.dumps({"rate": sum(game.result() for game in games)}))
+    options = {"loop_factory": loop_factory(library)}
+    for _ in range(threads):
+        threading.Thread(None, asyncio.run, None, [play_protocols()], options, daemon=True).start()
+print(json.dumps({"rate": sum(scores.get(timeout=30) for _ in range(threads))}), flush=True)
+os._exit(0)  # Closing is not measured, and some peers cannot close two loops at once.

@@ -33,11 +33,12 @@ def echo_ratios(suite):
 
 def shapes_ratios(suite):
     median = figures(suite, "p50_us")
-    ratio = (
-        median["one connection: protocol on uvloop"]
-        / median["one connection: protocol on loopgroup"]
-    )
-    yield "A lone connection's round trip, as speed", "a protocol on uvloop", ratio, 0.91
+    for work, ours, theirs in [
+        ("protocol", "protocol on loopgroup", "protocol on uvloop"),
+        ("stream handler", "loopgroup, stream handler", "anyio on uvloop"),
+    ]:
+        ratio = median[f"one connection: {theirs}"] / median[f"one connection: {ours}"]
+        yield f"Speed of a lone connection's round trip, {work}", theirs, ratio, 0.91
 
 
 def idle_ratios(suite):

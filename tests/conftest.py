@@ -14,6 +14,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import loopgroup
+from loopgroup._selectors.choice import HAS_NATIVE
 
 HOSTS = ["asyncio", "trio"]
 SELECTORS = ["epoll", "portable"]
@@ -32,6 +33,14 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # Hypothesis asks the collector who refers to an object, and no_leaks freezes the answer.
     config.addinivalue_line("filterwarnings", "ignore:It looks like `register_random`")
+    config.addinivalue_line("markers", "native: needs the compiled epoll selector")
+
+
+def pytest_runtest_setup(item):
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    needs_native = item.get_closest_marker("native") or any(p == "epoll" for p in parameters)
+    if needs_native and not HAS_NATIVE and not os.environ.get("CI"):
+        pytest.skip("the native selector is not built")
 
 
 def pytest_generate_tests(metafunc):

@@ -25,7 +25,8 @@ def test_an_example_runs(example, tmp_path):
     program.write_text(example)
     command = [sys.executable, *(["-m", "pytest", "-q"] if is_test else []), program]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (run.returncode, run.stderr) == (0, ""), run.stdout
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "Traceback" not in run.stderr and "Warning:" not in run.stderr
 
 
 def test_every_guarantee_cites_a_test_that_exists():

@@ -6,6 +6,7 @@ import socket
 import sys
 
 import psutil
+import pytest
 from support import BACKSTOP
 
 import loopgroup
@@ -25,6 +26,7 @@ class Player(loopgroup.ChannelHandler):
             self.score.finished.set_result(None)
 
 
+@pytest.mark.native
 def test_a_million_messages_leak_no_references_and_no_memory():
     class Score:
         ball = bytes(100)

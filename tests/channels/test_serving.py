@@ -214,7 +214,7 @@ async def test_udp_keeps_datagrams_whole_and_survives_a_bad_one(group, logs):
         address = server.channel.local_address
         await client.send((bytes(70_000), address))
         for payload in (b"", b"one", bytes(60_000)):
-            await client.send((payload, address))
+            await client.sendto(payload, *address)
             assert await client.receive() == (payload, address)
     assert logs.take("dropped a datagram")
 

@@ -70,8 +70,10 @@ def test_system_exit_in_a_bare_callback_is_logged_and_the_loop_goes_on(loop, log
     assert loop.submit(int).result(BACKSTOP) == 0
 
 
+@pytest.mark.parametrize("debug", ["", "1"])
 @pytest.mark.parametrize("library", ["asyncio", "trio"])
-def test_jobs_start_in_order_whether_plain_or_async(make_group, library):
+def test_jobs_start_in_order_whether_plain_or_async(make_group, library, debug, monkeypatch, logs):
+    monkeypatch.setenv("PYTHONASYNCIODEBUG", debug)
     started = []
 
     async def note(number):
@@ -82,6 +84,7 @@ def test_jobs_start_in_order_whether_plain_or_async(make_group, library):
         for number in range(200):
             group.execute(note if number % 3 else started.append, number)
     assert started == list(range(200))
+    logs.take("Executing")  # Debug mode's remarks on a crowded machine.
 
 
 async def test_a_job_has_a_copy_of_the_callers_context_but_the_loops_library(group):

@@ -219,11 +219,11 @@ async def test_as_completed_gives_results_as_they_finish_from_the_keys_loop(grou
     def place(key):
         return key, loopgroup.current_loop()
 
-    slow = group.loop_for(0)
-    quick = sum(group.loop_for(key) is not slow for key in range(20))
-    async with group.as_completed(place, items(), key=int) as results:
-        with parked(slow):
-            seen = [await anext(results) for _ in range(1)] if quick else []
+    async with contextlib.AsyncExitStack() as stack:
+        with parked(group.loop_for(0)):
+            results = await stack.enter_async_context(group.as_completed(place, items(), key=int))
+            seen = [await anext(results)]
+        assert seen[0][0] != 0
         seen += [result async for result in results]
     assert sorted(key for key, _ in seen) == list(range(20))
     assert all(loop is group.loop_for(key) for key, loop in seen)
@@ -297,3 +297,18 @@ async def test_trio_runs_on_the_loops_with_its_own_nurseries_sockets_and_scopes(
         assert await group.run(client, server.port) == [b"a", b"b"]
         assert await group.run(anyio.lowlevel.current_token) is not None
         assert not await group.run(trio.lowlevel.in_trio_task)
+
+
+async def test_open_per_loop_fails_rather_than_wait_for_a_start_that_was_cancelled(make_group):
+    async def shut_down_once_queued():
+        await until(lambda: group.statistics()[0].pending_jobs)
+        group.shutdown(wait=False, cancel_futures=True)
+
+    group = make_group(1)
+    with parked(group.loops[0]):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(shut_down_once_queued)
+            with pytest.raises(ExceptionGroup) as caught:
+                async with group.open_per_loop(Resources().open):
+                    pytest.fail("entered")
+    assert [type(error) for error in leaves(caught.value)] == [loopgroup.LoopClosedError]

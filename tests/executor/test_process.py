@@ -122,6 +122,7 @@ with loopgroup.EventLoopGroup(2, selector=sys.argv[1], max_sleep=None) as group:
 
 
 @pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="this build has a GIL")
+@pytest.mark.native
 def test_importing_the_native_selector_leaves_the_gil_off():
     program = """
 with loopgroup.EventLoopGroup(1, selector="epoll"):

@@ -137,9 +137,12 @@ def test_a_busy_loop_is_not_woken_and_a_sleeping_one_once(make_group):
         resume.set()
 
 
-@pytest.mark.parametrize("moment", ["deciding", "about to wait", "just woken"])
+@pytest.mark.parametrize(
+    ("moment", "real"),
+    [("deciding", "epoll"), ("deciding", None), ("about to wait", None), ("just woken", None)],
+)
 @pytest.mark.parametrize("work", ["job", "timer", "tail job", "callback", "shutdown"])
-def test_work_that_arrives_around_a_sleep_is_never_missed(make_group, moment, work):
+def test_work_that_arrives_around_a_sleep_is_never_missed(moment, real, work):
     armed, done = threading.Event(), threading.Event()
 
     def produce():
@@ -168,7 +171,8 @@ def test_work_that_arrives_around_a_sleep_is_never_missed(make_group, moment, wo
             lambda timeout: at("just woken", timeout != 0),
         )
 
-    with make_group(1, selector=scripted, select_strategy=strategy) as group:
+    options = {"selector": real or scripted, "select_strategy": strategy, "max_sleep": None}
+    with loopgroup.EventLoopGroup(1, **options) as group:
         loop = group.loops[0]
         aio = loop.submit(asyncio.get_running_loop).result(BACKSTOP)
         loop.execute(armed.set)

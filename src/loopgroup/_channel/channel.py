@@ -15,12 +15,13 @@ from .._errors import PeerError, logger
 from . import claims, handover, sockets
 from .blame import Service, output_error
 from .connection import BY_FULL_INBOX, BY_SETUP, BY_USER, Connection
+from .datagram import DatagramConnection
 from .ends import HEAD, TAIL, PipelineFace
 from .handler import ServerDraining
 from .inbox import Inbox, weight_of
 from .mailbox import Mailbox
 from .pipeline import Pipeline
-from .streams import ByteStream, MessageStream
+from .streams import ByteStream, DatagramStream, MessageStream
 from .tls import TlsLayer
 
 if TYPE_CHECKING:
@@ -209,7 +210,8 @@ class Channel(Mailbox):
 
     def messages(self) -> MessageStream:
         """What reaches the end of the pipeline, as an `anyio.abc.ObjectStream`."""
-        stream: MessageStream = self._stream_of(MessageStream)
+        is_datagram = isinstance(self._connection, DatagramConnection)
+        stream: MessageStream = self._stream_of(DatagramStream if is_datagram else MessageStream)
         return stream
 
     # ---- The channel's loop ----

@@ -9,7 +9,7 @@ cdef class Connection(Watch):
     cdef public Turn turn
     cdef public Face face
     cdef public Outbound outbound
-    cdef public object _unread, _input_end, _when_drained, _close_timer, error
+    cdef public object _unread, _input_end, _when_drained, _close_timer, error, _earlier_error
     cdef public int pauses
     cdef public Py_ssize_t low_water, high_water
     cdef public double last_read, last_send

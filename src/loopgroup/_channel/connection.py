@@ -65,6 +65,7 @@ class Connection(Watch):
         self.closing = False
         self.closed = False
         self.error: BaseException | None = None
+        self._earlier_error: BaseException | None = None  # Another thread may be reading it.
         self.lost_output = False
         self._close_timer: TimerHandle | None = None
         turn.connections.add(self)
@@ -376,7 +377,7 @@ class Connection(Watch):
         if self.closed:
             return
         self.closing = self.closed = True
-        self.error = error
+        self._earlier_error, self.error = self.error, error
         self._unread = None
         self._discard_output()
         self.turn.poller.set_interest(self, 0)

@@ -12,6 +12,6 @@ cdef class Inbox:
     cdef Py_ssize_t _taken, _weight
     cdef readonly bint is_full, has_ended, was_full
     @cython.locals(waiters=list, waiter=Waiter)
-    cpdef bint put(self, message, loop_thread_id) except -1
+    cpdef bint put(self, message, unsigned long loop_thread_id) except -1
     cpdef Waiter waiter(self)
     cpdef take(self, max_bytes)

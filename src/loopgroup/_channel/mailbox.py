@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable
-from threading import get_ident
 from typing import Any
 
 from .._turn.turn import Turn
@@ -29,7 +28,7 @@ class Mailbox:
 
     def _on_loop(self, fn: Callable[..., object], *args: Any) -> bool:
         """Call `fn` on the loop: now, if this is it. False if that loop has ended."""
-        if self._pipeline._thread_id != get_ident():
+        if not self._pipeline._is_owner():
             return self._post(fn, *args)
         fn(*args)
         return True
@@ -46,7 +45,7 @@ class Mailbox:
 
     def _run_errand(self) -> None:
         with self._lock:
-            if self._pipeline._thread_id != get_ident() or not self._errands:
+            if not self._pipeline._is_owner() or not self._errands:
                 return
             fn, args = self._errands.popleft()
         fn(*args)

@@ -21,5 +21,7 @@ cdef class Pipeline:
     cdef readonly object channel, _sink
     cdef readonly HandlerContext _head, _tail
     cdef Connection _connection
-    cdef public object _thread_id
+    cdef public unsigned long _thread_id
     cdef bint _is_finished
+    @cython.locals(caller=cython.ulong)
+    cpdef bint _is_owner(self) except -1

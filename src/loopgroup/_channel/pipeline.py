@@ -125,7 +125,7 @@ class HandlerContext:
             self._is_catching = False
 
     def _fire(self, event: str, *args: Any) -> None:
-        if self.pipeline._thread_id == get_ident():
+        if self.pipeline._is_owner():
             self._after(event)._call(event, args)
         else:
             self.pipeline.channel._post(self._fire, event, *args)
@@ -176,13 +176,13 @@ class HandlerContext:
             target._caught(error)
 
     def fire_channel_read(self, message: Any) -> None:
-        if self.pipeline._thread_id == get_ident():
+        if self.pipeline._is_owner():
             self._pass_read(message)
         else:
             self.pipeline.channel._post(self.fire_channel_read, message)
 
     def fire_channel_read_complete(self) -> None:
-        if self.pipeline._thread_id == get_ident():
+        if self.pipeline._is_owner():
             self._pass_read_complete()
         else:
             self.pipeline.channel._post(self.fire_channel_read_complete)
@@ -212,19 +212,19 @@ class HandlerContext:
         self._fire("channel_unregistered")
 
     def write(self, message: Any) -> None:
-        if self.pipeline._thread_id == get_ident():
+        if self.pipeline._is_owner():
             self._pass_write(message)
         else:
             self.pipeline.channel._post_write(self.write, message)
 
     def flush(self) -> None:
-        if self.pipeline._thread_id == get_ident():
+        if self.pipeline._is_owner():
             self._pass_flush()
         else:
             self.pipeline.channel._post(self.flush)
 
     def write_and_flush(self, message: Any) -> None:
-        if self.pipeline._thread_id == get_ident():
+        if self.pipeline._is_owner():
             self._pass_write(message)
             self._pass_flush()
         else:
@@ -314,8 +314,12 @@ class Pipeline:
         self._require_loop("iterating over a pipeline")
         return iter([context.handler for context in self._contexts()])
 
+    def _is_owner(self) -> bool:
+        caller = get_ident()
+        return caller == self._thread_id
+
     def _require_loop(self, what: str) -> None:
-        if self._thread_id != get_ident():
+        if not self._is_owner():
             raise WrongThreadError(
                 f"{what} belongs on the channel's own loop, not on "
                 f"{threading.current_thread().name}: hand it over with channel.loop.run()"

@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any
 
 import anyio
-from anyio.abc import ObjectStream, SocketAttribute, SocketStream
+from anyio.abc import ObjectStream, SocketAttribute, SocketStream, UDPSocket
 from anyio.streams.tls import TLSAttribute
 
 from .._bridge.cancellation import INTERRUPTIONS
@@ -109,9 +109,14 @@ class _Ends:
             raise about(channel, error) from channel._connection.error
 
     @property
+    def _raw_socket(self) -> socket.socket:
+        sock: socket.socket = self.channel._connection.sock
+        return sock
+
+    @property
     def extra_attributes(self) -> Mapping[Any, Callable[[], Any]]:
         channel = self.channel
-        sock: socket.socket = channel._connection.sock
+        sock = self._raw_socket
         is_ip = sock.family in (socket.AF_INET, socket.AF_INET6)
         attributes: dict[Any, Callable[[], Any]] = {
             SocketAttribute.raw_socket: lambda: sock,
@@ -151,11 +156,6 @@ class ByteStream(_Ends, SocketStream):
         # Only to tell callers of their mistake. Two threads that both get past one of
         # these do no harm, since the inbox and the channel have their own locks.
         self._is_receiving = self._is_sending = False
-
-    @property
-    def _raw_socket(self) -> socket.socket:
-        sock: socket.socket = self.channel._connection.sock
-        return sock
 
     async def receive(self, max_bytes: int = 65536) -> bytes:
         return await self._receive(max_bytes, False)
@@ -224,6 +224,10 @@ class MessageStream(_Ends, ObjectStream[Any]):
         if channel._close_requested or channel._output_shut or not channel.is_writable:
             await self._wait_for_room()
         channel.write_and_flush(item)
+
+
+class DatagramStream(MessageStream, UDPSocket):
+    """A datagram channel's `messages()`, which has anyio's `sendto` as well."""
 
 
 def _constant(value: Any) -> Callable[[], Any]:

@@ -9,12 +9,9 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
 from typing import Any, Generic, Self, TypeVar
 
 import anyio
-import outcome
 
 from .._bridge.waiter import Waiter, checkpoint
-from .._errors import LoopClosedError
 from .._loop.event_loop import EventLoop
-from .._turn.job import Job
 from .task_group import TaskGroup
 
 T = TypeVar("T")
@@ -108,16 +105,8 @@ async def as_completed(
     results: Results[Any] = Results(limit)
     tasks = TaskGroup(lambda: place(None), wraps_lone_error=False)
 
-    def on_end(job: Job) -> None:
-        if isinstance(job.ending, outcome.Value):
-            results._add(job.ending.value)
-        elif job.ending is None and not tasks._is_cancelled:
-            # No result will come, and the reader must not wait for one.
-            job.ending = outcome.Error(LoopClosedError(f"{job.queue.name} cancelled a call"))
-        tasks._child_ended(job)
-
     def start(item: Any) -> None:
-        tasks._launch(tasks._new_child(fn, (item,), place(item)), on_end)
+        tasks._start_needed(fn, (item,), place(item), results._add)
 
     async def feed() -> None:
         try:

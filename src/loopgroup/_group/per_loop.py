@@ -69,7 +69,7 @@ async def open_per_loop(
 
     async with TaskGroup(lambda: loops[0], wraps_lone_error=False) as holders:
         for loop in loops:
-            holders.start_soon(hold, loop=loop)
+            holders._start_needed(hold, (), loop, lambda _: None)
         await all_entered.wait()
         yield values
         for release in releases:

@@ -15,6 +15,7 @@ import trio
 from .._bridge.cancellation import CANCELLATIONS, Ending, is_ctrl_c, leave_block, wait_for
 from .._bridge.waiter import Waiter
 from .._checks import require_function
+from .._errors import LoopClosedError
 from .._loop.event_loop import EventLoop
 from .._turn.job import Job
 from .._turn.jobs import Room
@@ -153,6 +154,24 @@ class TaskGroup:
         status.job = self._new_child(functools.partial(fn, task_status=status), args, loop)
         self._launch(status.job, status.child_ended)
         return await wait_for(status, status.waiter)
+
+    def _start_needed(
+        self,
+        fn: Callable[..., object],
+        args: tuple[Any, ...],
+        loop: EventLoop,
+        deliver: Callable[[Any], None],
+    ) -> None:
+        """Start a child that the block is waiting to hear from, and so may not just vanish."""
+
+        def on_end(job: Job) -> None:
+            if isinstance(job.ending, outcome.Value):
+                deliver(job.ending.value)
+            elif job.ending is None and not self._is_cancelled:
+                job.ending = outcome.Error(LoopClosedError(f"{loop.name} cancelled a call"))
+            self._child_ended(job)
+
+        self._launch(self._new_child(fn, args, loop), on_end)
 
     def _new_child(
         self, fn: Callable[..., object], args: tuple[Any, ...], loop: EventLoop | None

@@ -31,8 +31,12 @@ class AsyncioTasks:
     def spawn(self, coroutine: Coroutine[Any, Any, None], context: Context, name: str) -> object:
         ready = self._aio.turn.callbacks.ready
         task = asyncio.Task(coroutine, loop=self._aio, context=context, name=name)
-        # The task has just queued its first step. Taking it now keeps it ahead of the next job.
-        ready.pop().run()
+        # The task has just queued its first step, which must come before the next job.
+        if self._aio.get_debug():  # Then it went through asyncio's own checks, to another list.
+            self._aio.turn.jobs.hold(True)
+            self._aio.call_soon(self._aio.turn.jobs.hold, False)
+        else:
+            ready.pop().run()
         return task
 
     def clock_moved(self) -> None:

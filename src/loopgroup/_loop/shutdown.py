@@ -99,8 +99,9 @@ class Shutdown:
 
     def join(self) -> None:
         """Call it once `on_end` has been, when the thread is all but gone."""
-        if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join()
+        thread = self._thread
+        if thread is not None and thread.is_alive() and thread is not threading.current_thread():
+            thread.join()
 
     def clock_moved(self) -> None:
         self._news.set()

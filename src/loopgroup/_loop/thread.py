@@ -93,14 +93,19 @@ class LoopThread:
         def run_in_empty_context() -> None:
             Context().run(self._main)
 
-        def start() -> threading.Thread:
-            thread = self._options.thread_factory(run_in_empty_context, self.name)
-            if not isinstance(thread, threading.Thread):
-                raise TypeError(f"thread_factory must return an unstarted Thread, not {thread!r}")
-            thread.start()
-            return thread
+        thread = Context().run(self._options.thread_factory, run_in_empty_context, self.name)
+        if not isinstance(thread, threading.Thread):
+            raise TypeError(f"thread_factory must return an unstarted Thread, not {thread!r}")
+        try:
+            Context().run(thread.start)  # On free-threaded builds it inherits this context.
+        except KeyboardInterrupt:  # While start() was waiting for a thread that does exist.
+            self._note_started(thread)
+            raise
+        self._note_started(thread)
 
-        self.thread = Context().run(start)  # On free-threaded builds it inherits this context.
+    def _note_started(self, thread: threading.Thread) -> None:
+        self.thread = thread
+        self.jobs.start_thread = None
         if self.state is LoopState.NEW:
             self.state = LoopState.RUNNING
 

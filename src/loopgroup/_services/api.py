@@ -16,7 +16,7 @@ from anyio.abc import TaskStatus
 from .._channel import claims
 from .._channel.channel import Channel
 from .._channel.opening import Initializer
-from .._channel.streams import MessageStream
+from .._channel.streams import DatagramStream
 from .._checks import require_count, require_plain_function, require_seconds
 from .._loop.current import this_thread
 from .._loop.event_loop import EventLoop
@@ -203,14 +203,14 @@ class Services:
         initializer: Initializer | None = None,
         reuse_port: bool = False,
         loop: EventLoop | None = None,
-    ) -> MessageStream:
-        """Bind a UDP socket, and return its `messages()`: pairs of bytes and an address."""
+    ) -> DatagramStream:
+        """Bind a UDP socket, and return its `messages()`, which is an `anyio.abc.UDPSocket`."""
 
         async def bind() -> socket.socket:
             addresses = await listeners.resolve(host, port, socket.SOCK_DGRAM, socket.AI_PASSIVE)
             return listeners.bind_ip(addresses[0], socket.SOCK_DGRAM, reuse_port)
 
-        stream: MessageStream = await self._connect(bind, initializer, True, None, None, 1, loop)
+        stream: DatagramStream = await self._connect(bind, initializer, True, None, None, 1, loop)
         return stream
 
     async def _serve(

@@ -159,15 +159,15 @@ class JobQueue:
                 return False
         if self.start_thread is not None:
             self.start_thread()
-            self.start_thread = None
         return True
 
     def _enqueue(self, job: Job, *, takes_room: bool) -> None:
         job.stage = Stage.QUEUED
         job.takes_room = takes_room
         self.pending += takes_room
-        self._unfinished.add(job)
+        # In this order, a Ctrl-C in between leaves nothing that a shutdown would wait for.
         self._queue[job] = None
+        self._unfinished.add(job)
         self._announce()
 
     def _announce(self) -> None:

@@ -214,7 +214,7 @@ class Poller:
                 watch.lose(error)
         with self._callbacks.doorbell.lock:
             self._callbacks.doorbell.wake = fresh.wake
-        stale, self.selector = self.selector, fresh
+            stale, self.selector = self.selector, fresh
         self.rebuilds += 1
         stale.close()
 

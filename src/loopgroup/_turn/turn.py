@@ -42,7 +42,7 @@ class Turn:
         self._manual_time = manual_now is not None
         self._io_ratio = io_ratio
         self._rebuild_threshold = rebuild_threshold
-        self._max_sleep = FOREVER if max_sleep is None else max_sleep
+        self._max_sleep = FOREVER if max_sleep is None else min(max_sleep, LONGEST_SLEEP)
         selector = open_selector()
         self.doorbell = Doorbell(selector.wake)
         self.callbacks = Callbacks(self.doorbell, self.now)
