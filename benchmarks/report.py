@@ -202,7 +202,7 @@ def publish(results):
     page = PAGE.read_text()
     for name, text in [("ratios", ratio_table(results)), *detail_tables(results)]:
         page = re.sub(
-            f"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", f"\n{text}\n\n", page, flags=re.S
+            f"(<!-- {name} -->).*?(<!-- end -->)", f"\\1\n\n{text}\n\n\\2", page, flags=re.S
         )
     PAGE.write_text(page)
     charts.draw_echo(results["echo"], PAGE.parent / "charts" / "echo.svg")

@@ -218,13 +218,13 @@ def test_a_timeout_that_an_error_has_left_cancels_nothing_after_it(loop):
 
 
 def test_task_cancel_is_not_lost_behind_a_scopes_cancellation(loop):
-    work, scope = Endless(), anyio.CancelScope
+    work = Endless()
 
     async def main():
         scopes = []
 
         async def wait():
-            with scope() as entered:
+            with anyio.CancelScope() as entered:
                 scopes.append(entered)
                 await loop.run(work)
 
@@ -235,4 +235,28 @@ def test_task_cancel_is_not_lost_behind_a_scopes_cancellation(loop):
         await asyncio.wait([task])
         assert task.cancelled()
 
+    asyncio.run(main())
+
+
+def test_task_cancel_survives_arriving_while_a_scope_waits_for_clean_up(loop):
+    started, release = threading.Event(), threading.Event()
+
+    async def wait():
+        future = loop.submit(lambda: started.set() or release.wait(BACKSTOP))
+        await until(started.is_set)
+        with anyio.move_on_after(0):
+            waiting.set()
+            await future
+
+    async def main():
+        task = asyncio.create_task(wait())
+        await waiting.wait()
+        await anyio.wait_all_tasks_blocked()
+        task.cancel()
+        await anyio.wait_all_tasks_blocked()
+        release.set()
+        await asyncio.wait([task])
+        assert task.cancelled()
+
+    waiting = asyncio.Event()
     asyncio.run(main())

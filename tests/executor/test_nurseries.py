@@ -1,6 +1,7 @@
 """create_task_group, open_per_loop and as_completed."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import gc
 import itertools
@@ -311,4 +312,27 @@ async def test_open_per_loop_fails_rather_than_wait_for_a_start_that_was_cancell
             with pytest.raises(ExceptionGroup) as caught:
                 async with group.open_per_loop(Resources().open):
                     pytest.fail("entered")
-    assert [type(error) for error in leaves(caught.value)] == [loopgroup.LoopClosedError]
+    assert [type(error) for error in leaves(caught.value)] == [concurrent.futures.CancelledError]
+
+
+def test_a_trio_nursery_in_the_body_is_cancelled_without_a_trace(group):
+    async def main():
+        with trio.move_on_after(0) as scope:
+            async with group.create_task_group(), trio.open_nursery() as nursery:
+                nursery.start_soon(trio.sleep_forever)
+                nursery.start_soon(trio.sleep_forever)
+        return scope.cancelled_caught
+
+    assert trio.run(main)
+
+
+async def test_a_start_that_a_sibling_cuts_short_adds_no_error_of_its_own(group):
+    async def never_ready(task_status):
+        tasks.start_soon(fail, KeyError())
+        await anyio.sleep_forever()
+
+    for _ in range(20):
+        with pytest.raises(ExceptionGroup) as caught:
+            async with group.create_task_group() as tasks:
+                await tasks.start(never_ready)
+        assert [type(error) for error in leaves(caught.value)] == [KeyError]

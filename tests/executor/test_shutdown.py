@@ -280,3 +280,39 @@ def test_many_groups_come_and_go_without_a_trace(selector):
         with loopgroup.EventLoopGroup(2, selector=selector, max_sleep=None) as group:
             futures = [group.submit(int) for _ in range(number % 3)]
         assert all(future.done() for future in futures)
+
+
+def test_the_timeout_also_bounds_hooks_and_async_generators(make_group):
+    async def stubborn():
+        try:
+            yield
+        finally:
+            await anyio.sleep_forever()
+
+    async def begin():
+        await anext(generator)
+
+    generator, group = stubborn(), make_group(1)
+    group.submit(begin).result(BACKSTOP)
+    for _ in range(2):
+        group.loops[0].add_shutdown_hook(anyio.sleep_forever)
+    group.shutdown_gracefully(timeout=0.2).result(BACKSTOP)
+    assert generator.ag_frame is None
+
+
+def test_jobs_that_wait_for_other_work_are_cancelled_with_it_and_do_not_fail(make_group):
+    async def wait_for_timer():
+        await group.schedule(3600, int)
+
+    async def nested():
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(wait_for_timer)
+            async with group.as_completed(anyio.sleep, [3600] * 2) as results:
+                await anext(results)
+
+    for _ in range(10):
+        with contextlib.suppress(KeyError), make_group() as group:
+            future = group.submit(nested)
+            block_until(lambda g=group: sum(loop.unfinished_jobs for loop in g.statistics()) == 3)
+            raise KeyError
+        assert future.cancelled()

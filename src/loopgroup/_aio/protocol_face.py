@@ -125,6 +125,10 @@ class ProtocolFace(Face):
     def on_closed(self, error: BaseException | None) -> None:
         try:
             self.context.run(self._tell_of_loss, error)
+        except Exception as failure:
+            if self.on_error is None:
+                raise
+            self.on_error(failure)
         finally:
             self._connection.sock.close()
             after_close = self.after_close

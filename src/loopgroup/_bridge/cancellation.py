@@ -9,7 +9,7 @@ import asyncio
 import concurrent.futures
 import sys
 from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NoReturn, Protocol, TypeAlias
 
 import anyio
 import outcome
@@ -103,6 +103,14 @@ async def wait_regardless(waiter: Waiter, cause: BaseException | None) -> BaseEx
     return held
 
 
+def raise_alone(held: BaseException) -> NoReturn:
+    """Before 4.16, anyio swallows a Task.cancel() whose context is a scope's cancellation."""
+    try:
+        raise held
+    finally:
+        held.__context__ = None
+
+
 def arm_again(held: BaseException, error: BaseException) -> None:
     """Keep a one-time cancellation alive although `error` is about to be raised."""
     if isinstance(held, KeyboardInterrupt):
@@ -157,7 +165,7 @@ async def wait_for(
                 await wait_regardless(waiter, held)
             if held is None or held is interruption:
                 raise
-            raise held from None
+            raise_alone(held)
     except GeneratorExit:
         work.request_cancel()
         raise
@@ -204,6 +212,6 @@ async def leave_block(
                 raise failure
             return
     if held is not None:
-        raise held
+        raise_alone(held)
     if cause is not None and cause is not error:
         raise cause

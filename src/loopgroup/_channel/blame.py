@@ -53,6 +53,12 @@ def _broken(channel: Channel, cause: BaseException) -> Exception:
     return about(channel, error)
 
 
+def closed_error(channel: Channel) -> Exception:
+    error = anyio.ClosedResourceError("the channel is closed")
+    error.__cause__ = channel._connection.error
+    return about(channel, error)
+
+
 def input_error(channel: Channel) -> Exception:
     """Why there is nothing more to receive."""
     connection = channel._connection
@@ -62,7 +68,7 @@ def input_error(channel: Channel) -> Exception:
         return about(channel, anyio.EndOfStream())
     if connection.error is not None:
         return _broken(channel, connection.error)
-    return about(channel, anyio.ClosedResourceError("the channel was closed"))
+    return closed_error(channel)
 
 
 def output_error(channel: Channel) -> Exception:

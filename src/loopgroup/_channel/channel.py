@@ -17,8 +17,9 @@ from .blame import Service, output_error
 from .connection import BY_FULL_INBOX, BY_SETUP, BY_USER, Connection
 from .datagram import DatagramConnection
 from .ends import HEAD, TAIL, PipelineFace
+from .face import CLOSE_TIMEOUT
 from .handler import ServerDraining
-from .inbox import Inbox, weight_of
+from .inbox import Inbox, Weighed, weight_of
 from .mailbox import Mailbox
 from .pipeline import Pipeline
 from .streams import ByteStream, DatagramStream, MessageStream
@@ -54,7 +55,7 @@ class Channel(Mailbox):
         self._local, self._remote = sockets.addresses_of(connection.sock)
         with _serial_lock:
             self._serial = next(_serials)
-        self.close_timeout = 10.0
+        self.close_timeout = CLOSE_TIMEOUT
         """Seconds that closing waits for the kernel to take flushed bytes."""
 
         # The channel's loop only.
@@ -329,6 +330,9 @@ class Channel(Mailbox):
 
     def _keep(self, message: Any) -> None:
         inbox = self._inbox or self._open_inbox()
+        read, self._pipeline._unkept_bytes = self._pipeline._unkept_bytes, 0
+        if type(message) is not bytes and read > weight_of(message):
+            message = Weighed(message, read)
         if inbox.put(message, self._pipeline._thread_id):
             self._connection.pause(BY_FULL_INBOX)
 
@@ -377,6 +381,8 @@ class Channel(Mailbox):
         else:
             self._time_to_close = timeout
             self._pipeline._tail._pass_close()
+            if self.is_open:  # A handler is holding it back, perhaps to say goodbye.
+                self._connection.give_up_after(timeout)
 
     def _abort(self, reset: bool) -> None:
         if reset and not self._connection.closed:

@@ -340,6 +340,9 @@ class Connection(Watch):
         if not self.closing:
             self.closing = True
             self._end_output()
+        self.give_up_after(timeout)
+
+    def give_up_after(self, timeout: float) -> None:
         if self.closed or timeout == inf:
             return
         deadline = self.turn.now() + timeout
@@ -353,6 +356,7 @@ class Connection(Watch):
 
     def _end_output(self) -> None:
         self.output_closed = True
+        self.lost_output |= self.outbound.size > self.outbound.flushed_size
         self.outbound.drop_unflushed()
         self.send_now()
         if self.outbound.flushed_size:

@@ -31,6 +31,8 @@ class PipelineFace(Face):
     def on_data(self, data: Any) -> None:
         pipeline = self._pipeline
         if self._head._reader is not pipeline._tail:
+            if type(data) is bytes:
+                pipeline._unkept_bytes += len(data)
             self._head._pass_read(data)
         elif self._inbox is None:
             self._head._pass_read(data)
@@ -52,7 +54,7 @@ class PipelineFace(Face):
         if not connection.output_closed:
             self._head.fire_channel_writability_changed()
 
-    def on_loop_closing(self, sink: Sink, timeout: float) -> None:
+    def on_loop_closing(self, sink: Sink) -> None:
         channel = self._pipeline.channel
         channel._request_close()
         sink.close(channel.close_timeout)  # Even if a handler held the request back.

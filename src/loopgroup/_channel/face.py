@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Protocol
 
+CLOSE_TIMEOUT = 10.0
+
 
 class Face:
     """Hears from a connection: the pipeline, an asyncio transport, or TLS below either."""
@@ -19,9 +21,9 @@ class Face:
     def on_writability(self) -> None:
         pass
 
-    def on_loop_closing(self, sink: Sink, timeout: float) -> None:
+    def on_loop_closing(self, sink: Sink) -> None:
         """Close gracefully, since the loop is about to end."""
-        sink.close(timeout)
+        sink.close(CLOSE_TIMEOUT)
 
     def on_closed(self, error: BaseException | None) -> None:
         """The last call, from a callback of its own, never from within another."""

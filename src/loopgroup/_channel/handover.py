@@ -14,7 +14,10 @@ from .._bridge.cancellation import Ending, wait_for
 from .._bridge.waiter import Waiter
 from .._errors import LoopClosedError
 from .._turn.turn import Turn
+from .blame import closed_error
+from .handler import ChannelHandler
 from .inbox import NOTHING
+from .streams import MessageStream
 
 if TYPE_CHECKING:
     from .._loop.event_loop import EventLoop
@@ -43,13 +46,13 @@ class _Handover:
         await anyio.lowlevel.checkpoint_if_cancelled()
         # Posted even from the loop itself, so that no handler is in mid-event.
         if not self._channel._post(first_step):
-            raise anyio.ClosedResourceError("the channel is closed")
+            raise closed_error(self._channel)
         return await wait_for(self, self._waiter, discard=discard)
 
 
 def _require_open(channel: Channel) -> None:
-    if not channel.is_open:
-        raise anyio.ClosedResourceError("the channel is closed") from channel._connection.error
+    if not channel.is_open or channel._close_requested:
+        raise closed_error(channel)
 
 
 async def move(channel: Channel, loop: EventLoop) -> None:
@@ -61,7 +64,7 @@ async def move(channel: Channel, loop: EventLoop) -> None:
 
     def leave() -> None:
         source = connection.turn
-        if target is source or not channel.is_open:
+        if target is source or not channel.is_open or channel._close_requested:
             return handover.end(_require_open, channel)
         pipeline._head.fire_channel_unregistered()
         try:
@@ -106,19 +109,22 @@ async def _release(channel: Channel) -> tuple[socket.socket, bytes] | None:
     def release() -> None:
         if connection.closing or connection.outbound.size:
             return handover.end(_require_open, channel)
+        # Frames have lost their delimiters, so they are no longer the peer's bytes.
+        frames = take_all() if _is_framed(channel) else []
         unread = connection.detach()
         # Removing the decoders, as closing does, moves what they hold into the inbox.
-        channel.close_future.add_done_callback(lambda _: handover.end(collect, unread))
+        channel.close_future.add_done_callback(lambda _: handover.end(collect, frames, unread))
 
-    def collect(unread: bytes | None) -> tuple[socket.socket, bytes]:
-        inbox = channel._open_inbox()
-        kept = []
-        while (message := inbox.take(0)) is not NOTHING:
-            kept.append(message)
-        raw = [m for m in kept if isinstance(m, bytes | bytearray | memoryview)]
-        for message in kept:
-            if not isinstance(message, bytes | bytearray | memoryview):
-                inbox.put(message, 0)  # Decoded objects stay with messages().
+    def take_all() -> list[Any]:
+        return list(iter(lambda: channel._open_inbox().take(0), NOTHING))
+
+    def collect(frames: list[Any], unread: bytes | None) -> tuple[socket.socket, bytes]:
+        raw: list[Any] = []
+        for message in take_all():
+            is_raw = isinstance(message, bytes | bytearray | memoryview)
+            (raw if is_raw else frames).append(message)
+        for frame in frames:
+            channel._open_inbox().put(frame, 0)  # They stay with the stream.
         return connection.sock, b"".join([*raw, unread or b""])
 
     def discard(unwanted: tuple[socket.socket, bytes] | None) -> None:
@@ -127,3 +133,10 @@ async def _release(channel: Channel) -> tuple[socket.socket, bytes] | None:
 
     result: tuple[socket.socket, bytes] | None = await handover.perform(release, discard)
     return result
+
+
+def _is_framed(channel: Channel) -> bool:
+    return isinstance(channel._stream, MessageStream) or any(
+        not handler.sharable and type(handler).channel_read is not ChannelHandler.channel_read
+        for handler in channel.pipeline
+    )

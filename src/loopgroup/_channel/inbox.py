@@ -15,8 +15,20 @@ LEAST_WEIGHT = 64
 NOTHING = object()
 
 
+class Weighed:
+    """A decoded object, with the size of the input that it was made from."""
+
+    __slots__ = ("message", "weight")
+
+    def __init__(self, message: Any, weight: int) -> None:
+        self.message = message
+        self.weight = weight
+
+
 def weight_of(message: Any) -> int:
     if type(message) is not bytes:
+        if isinstance(message, Weighed):
+            return message.weight
         if type(message) is tuple and message:
             message = message[0]  # A datagram.
         if not isinstance(message, bytes | bytearray | memoryview | str):
@@ -107,6 +119,8 @@ class Inbox:
                 del self._messages[: self._taken]
                 self._taken = 0
             self._weight -= weight_of(message)
+            if type(message) is Weighed:
+                message = message.message
             if max_bytes and (type(message) is not bytes or len(message) > max_bytes):
                 message = self._cut(message, max_bytes)
             if self.is_full and self._weight <= INBOX_LIMIT // 2:

@@ -22,6 +22,7 @@ cdef class Pipeline:
     cdef readonly HandlerContext _head, _tail
     cdef Connection _connection
     cdef public unsigned long _thread_id
+    cdef public long long _unkept_bytes
     cdef bint _is_finished
     @cython.locals(caller=cython.ulong)
     cpdef bint _is_owner(self) except -1

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from .._errors import WrongThreadError
+from .blame import closed_error
 from .connection import Connection
 from .handler import ChannelHandler
 
@@ -246,7 +247,16 @@ class Pipeline:
     that is running. Name an existing handler by itself, its name or its class.
     """
 
-    __slots__ = ("_connection", "_head", "_is_finished", "_sink", "_tail", "_thread_id", "channel")
+    __slots__ = (
+        "_connection",
+        "_head",
+        "_is_finished",
+        "_sink",
+        "_tail",
+        "_thread_id",
+        "_unkept_bytes",
+        "channel",
+    )
 
     def __init__(
         self, channel: Channel, sink: Any, head: ChannelHandler, tail: ChannelHandler
@@ -259,6 +269,7 @@ class Pipeline:
         self._thread_id = get_ident()
         # The channel's loop only.
         self._is_finished = False
+        self._unkept_bytes = 0  # Read since a message last reached the tail.
         self._head = HandlerContext(self, head, None)
         self._tail = HandlerContext(self, tail, None)
         self._head._next = self._tail
@@ -357,6 +368,8 @@ class Pipeline:
         self._require_loop(f"pipeline.{method}()")
         context = self._find(key)
         if context is None:
+            if self._is_finished:  # Closing emptied it, perhaps at the peer's wish.
+                raise closed_error(self.channel)
             raise KeyError(f"{key!r} is not in this pipeline: check with pipeline.get() first")
         return context
 

@@ -153,8 +153,8 @@ class TlsLayer(Face):
     def on_writability(self) -> None:
         self.face.on_writability()
 
-    def on_loop_closing(self, sink: Sink, timeout: float) -> None:
-        self.face.on_loop_closing(self, timeout)
+    def on_loop_closing(self, sink: Sink) -> None:
+        self.face.on_loop_closing(self)
 
     def on_closed(self, error: BaseException | None) -> None:
         face, self.face = self.face, Face()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import functools
 import threading
 from collections.abc import Callable
@@ -12,10 +13,16 @@ import anyio
 import outcome
 import trio
 
-from .._bridge.cancellation import CANCELLATIONS, Ending, is_ctrl_c, leave_block, wait_for
+from .._bridge.cancellation import (
+    CANCELLATIONS,
+    Ending,
+    is_ctrl_c,
+    leave_block,
+    raise_alone,
+    wait_for,
+)
 from .._bridge.waiter import Waiter
 from .._checks import require_function
-from .._errors import LoopClosedError
 from .._loop.event_loop import EventLoop
 from .._turn.job import Job
 from .._turn.jobs import Room
@@ -112,6 +119,7 @@ class TaskGroup:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
+        original, error = error, _without_grouped_cancellations(error)
         empty = Waiter()
         with self._lock:
             self._when_empty = empty
@@ -130,7 +138,9 @@ class TaskGroup:
         else:
             self._host_tasks.cancel_scope.shield = True
             await self._host_tasks.__aexit__(None, None, None)
-        if leaving is not error:
+        if isinstance(leaving, CANCELLATIONS) and leaving is not original:
+            raise_alone(leaving)
+        if leaving is not original:
             raise leaving
         return False
 
@@ -153,7 +163,14 @@ class TaskGroup:
         status = _Starting(self._child_ended)
         status.job = self._new_child(functools.partial(fn, task_status=status), args, loop)
         self._launch(status.job, status.child_ended)
-        return await wait_for(status, status.waiter)
+        try:
+            return await wait_for(status, status.waiter)
+        except concurrent.futures.CancelledError:
+            # The child heard of the group's cancellation before the host's scope did.
+            if self._is_cancelled and threading.get_ident() == self.cancel_scope._host:
+                self.cancel_scope.cancel()
+                await anyio.lowlevel.checkpoint_if_cancelled()
+            raise
 
     def _start_needed(
         self,
@@ -168,7 +185,9 @@ class TaskGroup:
             if isinstance(job.ending, outcome.Value):
                 deliver(job.ending.value)
             elif job.ending is None and not self._is_cancelled:
-                job.ending = outcome.Error(LoopClosedError(f"{loop.name} cancelled a call"))
+                job.ending = outcome.Error(
+                    concurrent.futures.CancelledError(f"{loop.name} cancelled a call")
+                )
             self._child_ended(job)
 
         self._launch(self._new_child(fn, args, loop), on_end)
@@ -226,6 +245,17 @@ class TaskGroup:
         if wraps and body_error is not None and not isinstance(body_error, CANCELLATIONS):
             errors.insert(0, body_error)
         return BaseExceptionGroup("failures in a task group", errors) if errors else None
+
+
+def _without_grouped_cancellations(error: BaseException | None) -> BaseException | None:
+    """A trio nursery in the body raises its cancellations in a group. Make them one, or none."""
+    if not isinstance(error, BaseExceptionGroup):
+        return error
+    cancelled: BaseException | None
+    cancelled, rest = error.split(trio.Cancelled)
+    while isinstance(cancelled, BaseExceptionGroup):
+        cancelled = cancelled.exceptions[0]
+    return error if cancelled is None else rest or cancelled
 
 
 class _Starting:

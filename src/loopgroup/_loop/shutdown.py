@@ -66,7 +66,9 @@ class Shutdown:
                 loop.jobs.on_idle.append(self._news.set)
             loop.begin_closing(self._admit)
         if abort:
-            self.abort()
+            self.abort()  # First, so that a job whose timer is cancelled is cancelled itself.
+        for loop in self._loops:
+            loop.announce_closing()
         if self._quiet_left() or any(loop.thread for loop in self._loops):
             thread = threading.Thread(target=self._run, name="loopgroup-shutdown", daemon=True)
             try:

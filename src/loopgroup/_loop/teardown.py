@@ -11,7 +11,8 @@ from .._aio.private import AsyncioLoop
 from .._errors import logger
 from .._turn.job import Job
 
-_CLOSE_TIMEOUT = 10.0
+# Once the time is up, tasks are cancelled in each of this many turns, and then left.
+_LAST_TURNS = 16
 
 
 class Teardown:
@@ -37,6 +38,7 @@ class Teardown:
     def hurry(self) -> None:
         """The shutdown timeout has passed."""
         self._out_of_time = self.abort_channels = True
+        self._jobs.cancel_all()
         self.poke()
 
     async def run(self, stop_library: Callable[[], Awaitable[None]]) -> None:
@@ -50,7 +52,7 @@ class Teardown:
         await self._run_hooks()
         await stop_library()
         await self._cancel_stray_tasks()
-        await self._aio.shutdown_asyncgens()
+        await self._close_async_generators()
         await self._close_channels()
         await self._aio.shutdown_default_executor()
 
@@ -86,10 +88,20 @@ class Teardown:
                 task.add_done_callback(self.poke)
             await self._until(lambda: self._out_of_time or all(task.done() for task in strays))
             if self._out_of_time:
-                await asyncio.sleep(0)
+                for _ in range(_LAST_TURNS):
+                    await asyncio.sleep(0)
+                    for task in asyncio.all_tasks(self._aio) - root:
+                        task.cancel()
                 for task in asyncio.all_tasks(self._aio) - root:
                     logger.warning("giving up on %r, which ignores its cancellation", task)
                 return
+
+    async def _close_async_generators(self) -> None:
+        closing = asyncio.Task(self._aio.shutdown_asyncgens())
+        closing.add_done_callback(self.poke)
+        await asyncio.sleep(0)  # Each gets its first step, even if the time is up.
+        await self._until(lambda: self._out_of_time or closing.done())
+        await self._cancel_stray_tasks()
 
     async def _close_channels(self) -> None:
         connections = self._turn.connections
@@ -99,7 +111,7 @@ class Teardown:
                 if aborting:
                     connection.abort()
                 else:
-                    connection.face.on_loop_closing(connection, _CLOSE_TIMEOUT)
+                    connection.face.on_loop_closing(connection)
 
             def changed(closing: list[object] = closing, aborting: bool = aborting) -> bool:
                 while closing and closing[-1] not in connections:
@@ -117,8 +129,12 @@ class Teardown:
                 hook, context = self.hooks.popleft()
             job = Job(self._jobs, hook, (), context)
             # From an errand, so that the hook does not run inside this task.
-            self._jobs.run_errand(self._jobs.start_now, job)
+            self._jobs.run_errand(self._start_hook, job)
             await self._until_ended(job)
+
+    def _start_hook(self, job: Job) -> None:
+        job.stop_requested = self._out_of_time  # Not yet shared with any other thread.
+        self._jobs.start_now(job)
 
     async def _until_ended(self, job: Job) -> None:
         await self._until(lambda: job.call is None and not self._jobs.unfinished)

@@ -134,6 +134,9 @@ class LoopThread:
                 return
             self.state = LoopState.CLOSING
             self.jobs.admit = admit
+
+    def announce_closing(self) -> None:
+        with self.jobs.lock:
             listeners, self._when_closing = self._when_closing, set()
         self.jobs.cancel_timed()
         for listener in listeners:
@@ -231,6 +234,7 @@ class LoopThread:
             self.jobs.refusal = f"{self.name} crashed ({crash!r}): open a new EventLoopGroup"
         self.begin_closing(lambda: False)
         self.jobs.cancel_all()
+        self.announce_closing()
         self.teardown.abort_channels = True
         self.finish()
 

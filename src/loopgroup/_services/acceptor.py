@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextvars import Context
 from math import inf
 from time import monotonic
+from typing import Any
 
 from .._errors import logger
 from .._selectors.contract import READ
@@ -30,7 +31,7 @@ class Acceptor:
         turn: Turn,
         listeners: list[socket.socket],
         wanted: Callable[[], bool],
-        on_accept: Callable[[socket.socket], None],
+        on_accept: Callable[[socket.socket, Any], None],
         on_failure: Callable[[BaseException], None],
     ) -> None:
         self._turn = turn
@@ -69,7 +70,7 @@ class Acceptor:
             if not self._wanted():
                 return
             try:
-                sock, _address = listener.accept()
+                sock, address = listener.accept()
             except BlockingIOError:
                 return
             except OSError as error:
@@ -78,7 +79,7 @@ class Acceptor:
                 if error.errno in _BROKEN_LISTENER:
                     return self._on_failure(error)
                 continue  # That one connection failed before it was accepted.
-            self._on_accept(sock)
+            self._on_accept(sock, address)
 
     def _wait_out(self, error: OSError) -> None:
         if monotonic() - self._last_shortage > _SAME_SHORTAGE:

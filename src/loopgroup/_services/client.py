@@ -79,6 +79,7 @@ class Client:
     """
 
     __slots__ = (
+        "_address",
         "_channel",
         "_connection",
         "_handler",
@@ -90,7 +91,8 @@ class Client:
         "_sock",
     )
 
-    def __init__(self, owner: Owner, loop: EventLoop, sock: socket.socket) -> None:
+    def __init__(self, owner: Owner, loop: EventLoop, sock: socket.socket, address: Any) -> None:
+        self._address = address  # After a reset, the socket no longer knows it.
         self._owner = owner
         self._loop = loop
         self._sock = sock
@@ -159,6 +161,9 @@ class Client:
         recipe, context = self._owner._recipe, self._owner._context.copy()
         channel = self._channel = Channel(self._connection, tls)
         channel._service = self
+        if channel._remote is None:
+            channel._remote = self._address
+        self._address = None
         try:
             if recipe.protocol_factory is not None:
                 self._serve_protocol(channel, recipe.protocol_factory, context)
@@ -189,12 +194,15 @@ class Client:
         except BaseException:
             channel._start(None)  # So that something hears of the close.
             raise
-        aio = self._loop._thread.aio
-        transport = aio.make_transport(self._connection, protocol, channel._tls, None, context)
+        aio, extra = self._loop._thread.aio, {"peername": channel.remote_address}
+        transport = aio.make_transport(self._connection, protocol, channel._tls, extra, context)
         transport.watch(lambda: channel._closed(self._connection.error), self.blame)
         transport.start()
 
     def _handler_ended(self, job: Job) -> None:
+        # A job that is withdrawn ends on the thread that withdrew it.
+        if not self._loop.in_loop() and job.queue.run_errand(self._handler_ended, job):
+            return
         channel, ending = self._channel, job.take_ending()
         assert channel is not None
         self._handler = None

@@ -15,7 +15,7 @@ import outcome
 import trio
 from anyio.abc import TaskStatus
 
-from .._bridge.cancellation import INTERRUPTIONS, Ending, wait_for, wait_regardless
+from .._bridge.cancellation import INTERRUPTIONS, Ending, raise_alone, wait_for, wait_regardless
 from .._bridge.future import Milestone
 from .._bridge.waiter import Waiter
 from .._checks import require_seconds
@@ -119,7 +119,7 @@ class Server:
             if this_thread.loop is not None:
                 raise  # The caller may be one of the handlers, and would wait for itself.
             if held := await wait_regardless(ended, interruption):
-                raise held from None
+                raise_alone(held)
             raise
         self._cut()
         await ended.wait()
@@ -199,7 +199,7 @@ class Server:
             self._errors.append(error)
         self._cut()
 
-    def _place(self, sock: socket.socket) -> None:
+    def _place(self, sock: socket.socket, address: Any) -> None:
         with self._lock:
             if self._max_connections is not None and len(self._clients) >= self._max_connections:
                 self._counts["refused"] += 1
@@ -207,7 +207,7 @@ class Server:
             self._counts["accepted"] += 1
         client = None
         try:
-            client = Client(self, self._choose(), sock)
+            client = Client(self, self._choose(), sock, address)
             with self._lock:
                 self._clients.add(client)
             client.place()

@@ -127,9 +127,7 @@ class Job(Runnable):
                     self._scope.cancel()
                 ending = outcome.Value(await coroutine)
         except BaseException as error:
-            # Work that it awaited may have been cancelled just before it was itself.
-            is_echo = self.stop_requested and isinstance(error, concurrent.futures.CancelledError)
-            ending = None if is_echo else _ending_of(error)
+            ending = _ending_of(error, self.stop_requested)
             if not in_trio():
                 _explain_trio_calls(error)
         self._scope = self._task = None
@@ -179,12 +177,15 @@ def _name_of(coroutine: object) -> str:
     return getattr(coroutine, "__qualname__", "job")
 
 
-def _ending_of(error: BaseException) -> Ending:
+def _ending_of(error: BaseException, was_told_to_stop: bool = False) -> Ending:
     """A cancellation means nothing outside its own task, so it never leaves as an error."""
-    if isinstance(error, CANCELLATIONS):
+    kinds: tuple[type[BaseException], ...] = CANCELLATIONS
+    if was_told_to_stop:  # Work that it awaited may have been cancelled just before it was.
+        kinds += (concurrent.futures.CancelledError,)
+    if isinstance(error, kinds):
         return None
     if isinstance(error, BaseExceptionGroup):
-        cancellations, rest = error.split(CANCELLATIONS)
+        cancellations, rest = error.split(kinds)
         if cancellations is not None:
             return None if rest is None else outcome.Error(rest)
     return outcome.Error(error)
