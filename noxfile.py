@@ -1,5 +1,6 @@
 """Every check. Plain `nox` runs the linters, and the tests on the Python that runs it."""
 
+import os
 import shutil
 import sys
 import tempfile
@@ -18,7 +19,9 @@ SELECTORS = ["epoll", "portable"] if sys.platform == "linux" else ["portable"]
 PROJECT = nox.project.load_toml("pyproject.toml")
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer"
 
-builds = tempfile.TemporaryDirectory()
+scratch = tempfile.TemporaryDirectory()
+# CI names a folder, to share builds between its two runs of nox.
+BUILDS = os.environ.get("LOOPGROUP_BUILDS", scratch.name)
 
 
 def requirements(*groups):
@@ -28,7 +31,7 @@ def requirements(*groups):
 def build(session, flavour="compiled", **environment):
     """Make the sdist, and from it the wheel: once a run for each Python and flavour."""
     abi = "import sysconfig; print(sysconfig.get_config_var('SOABI'))"
-    folder = Path(builds.name, flavour + session.run("python", "-c", abi, silent=True).strip())
+    folder = Path(BUILDS, flavour + session.run("python", "-c", abi, silent=True).strip())
     if not folder.exists():
         session.install("build")
         installer = "uv" if session.venv_backend == "uv" else "pip"
@@ -80,7 +83,7 @@ def oldest(session):
 @nox.session
 def sanitizers(session):
     """The in-process tests under AddressSanitizer and UndefinedBehaviorSanitizer. Needs gcc."""
-    wheel, _ = build(session, "sanitized", CC="gcc", CFLAGS=f"-O0 {SANITIZERS}", LDFLAGS=SANITIZERS)
+    wheel, _ = build(session, "sanitized", CC="gcc", CFLAGS=SANITIZERS, LDFLAGS=SANITIZERS)
     session.install(str(wheel), *requirements("test"))
     runtime = session.run("gcc", "-print-file-name=libasan.so", silent=True, external=True)
     environment = {
@@ -99,7 +102,7 @@ def packaging(session):
     """The demo runs outside the checkout: from a wheel, an sdist with no compiler, and git."""
     wheel, sdist = build(session)
     checkout = Path.cwd().as_uri()
-    session.chdir(builds.name)
+    session.chdir(BUILDS)
     session.install(str(wheel))
     for source, environment, selector in [
         (wheel, {}, SELECTORS[0]),

@@ -7,6 +7,7 @@ did not expect.
 import gc
 import logging
 import os
+import signal
 import threading
 import time
 
@@ -31,6 +32,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell starts background jobs with SIGINT ignored, and subprocesses would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Hypothesis asks the collector who refers to an object, and no_leaks freezes the answer.
     config.addinivalue_line("filterwarnings", "ignore:It looks like `register_random`")
     config.addinivalue_line("markers", "native: needs the compiled epoll selector")

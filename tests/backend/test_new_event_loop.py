@@ -160,13 +160,8 @@ def test_ctrl_c_wakes_a_sleeping_loop_and_cancels_main(selector):
             await asyncio.gather(interrupting, asyncio.Event().wait())
         return "cancelled"
 
-    # A job in the background of a shell starts with SIGINT ignored.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with asyncio.Runner(loop_factory=lambda: loopgroup.new_event_loop(selector=selector)) as r:
-            assert r.run(main()) == "cancelled"
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with asyncio.Runner(loop_factory=lambda: loopgroup.new_event_loop(selector=selector)) as runner:
+        assert runner.run(main()) == "cancelled"
 
 
 async def test_dns(aio):

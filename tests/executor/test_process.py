@@ -10,8 +10,6 @@ PRELUDE = """
 import os, signal, sys, threading, time
 import anyio, loopgroup
 
-signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs inherit SIG_IGN.
-
 def ctrl_c():
     signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 

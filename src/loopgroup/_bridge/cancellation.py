@@ -62,12 +62,15 @@ def cancel_requests() -> int:
     return task.cancelling() if task else 0
 
 
-def fires_once(error: BaseException, requests_before: int) -> bool:
-    if isinstance(error, asyncio.CancelledError):
-        # asyncio merges a Task.cancel() into a scope's cancellation that is already on
-        # its way; only the count shows that there were two.
-        return not is_scope_cancellation(error) or cancel_requests() > requests_before + 1
-    return isinstance(error, KeyboardInterrupt)
+def _one_time_part(error: BaseException, requests_before: int) -> BaseException | None:
+    """What has to be raised later, because it will not come again by itself."""
+    if not isinstance(error, asyncio.CancelledError):
+        return error if isinstance(error, KeyboardInterrupt) else None
+    if not is_scope_cancellation(error):
+        return error
+    # asyncio merges a Task.cancel() into a scope's cancellation that is already on its
+    # way; only the count shows that there were two.
+    return asyncio.CancelledError() if cancel_requests() > requests_before + 1 else None
 
 
 @trio.lowlevel.enable_ki_protection
@@ -146,14 +149,14 @@ async def wait_for(
     try:
         await waiter.wait()
     except INTERRUPTIONS as interruption:
-        once = fires_once(interruption, requests)
+        one_time = _one_time_part(interruption, requests)
         work.request_cancel()
         if abandon is not None:
             abandon()
             raise
         held = await wait_regardless(waiter, interruption)
-        if once and not is_ctrl_c(held):
-            held = interruption
+        if one_time is not None and not is_ctrl_c(held):
+            held = one_time
         ending = work.take_ending()
         if isinstance(ending, outcome.Error):
             if held is not None:
@@ -197,7 +200,7 @@ async def leave_block(
             cause = interruption
     held = one_time = None
     if cause is not None:
-        one_time = cause if fires_once(cause, requests) else None
+        one_time = _one_time_part(cause, requests)
         cancel()
         if not must_not_wait(cause):
             held = await wait_regardless(waiter, cause)
@@ -211,7 +214,7 @@ async def leave_block(
             if failure is not error:
                 raise failure
             return
-    if held is not None:
-        raise_alone(held)
+    if pending := held or (None if one_time is cause else one_time):
+        raise_alone(pending)
     if cause is not None and cause is not error:
         raise cause
