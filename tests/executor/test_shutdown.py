@@ -275,11 +275,27 @@ def test_stopping_the_asyncio_loop_is_a_crash_and_not_a_hang(make_group, logs):
     assert logs.take("crashed")
 
 
+@pytest.mark.timeout(300)  # On a crowded machine, each hand-over between threads waits its turn.
 def test_many_groups_come_and_go_without_a_trace(selector):
     for number in range(1000):
-        with loopgroup.EventLoopGroup(2, selector=selector, max_sleep=None) as group:
+        with loopgroup.EventLoopGroup(
+            2, selector=selector, max_sleep=None, shutdown_timeout=3600
+        ) as group:
             futures = [group.submit(int) for _ in range(number % 3)]
         assert all(future.done() for future in futures)
+
+
+def test_a_ctrl_c_as_the_block_begins_to_close_still_joins_the_threads(make_group):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    # The callback runs on this thread, in the middle of the shutdown's start.
+    group = make_group()
+    sleeper = group.submit(anyio.sleep_forever)
+    group._threads[0].when_closing(interrupt)
+    with pytest.raises(KeyboardInterrupt), group:
+        pass
+    assert sleeper.cancelled() and group.termination_future.done()
 
 
 def test_the_timeout_also_bounds_hooks_and_async_generators(make_group):

@@ -239,15 +239,16 @@ class EventLoopGroup(Submitter, Services, concurrent.futures.Executor):
         if self._threads[0].jobs.forked:
             return
         self._refuse_deadlock("leaving the group's block")
-        shutdown = self._begin_shutdown(abort=error is not None)
-        if must_not_wait(error):
-            return
         interrupt = None
-        while not self._termination.done():
+        while True:
             try:
+                self._begin_shutdown(abort=(interrupt or error) is not None)
+                if must_not_wait(error):
+                    return
                 self._termination.result()
+                self._join()
+                break
             except KeyboardInterrupt as raised:
-                shutdown.abort()
                 if interrupt or is_ctrl_c(error):
                     mark_abandoned(raised)
                     raise
@@ -281,14 +282,10 @@ class EventLoopGroup(Submitter, Services, concurrent.futures.Executor):
         if self._threads[0].jobs.forked:
             raise self._threads[0].jobs.closed_error()
         with self._lock:
-            is_first = self._shutdown is None
             shutdown = self._shutdown = self._shutdown or Shutdown(
                 self._threads, quiet_period, timeout, self._options.clock, self._end
             )
-        if is_first:
-            shutdown.start(abort)
-        elif abort:
-            shutdown.abort()
+        shutdown.start(abort)
         return shutdown
 
     def _end_if_no_loop_is_left(self, _ended: object) -> None:

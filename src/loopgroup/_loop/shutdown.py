@@ -54,30 +54,42 @@ class Shutdown:
         self._on_end = on_end
         self._deadline = _Countdown(timeout, clock)
         self._news = threading.Event()
-        self._thread: threading.Thread | None = None  # Set by start().
         # Taken inside a job queue's lock, and so never around one.
         self._lock = threading.RLock()
-        # Any thread, holding _lock.
+        # Any thread, holding _lock. The flag is also read without it, as a hint.
+        self._is_launched = False
+        self._thread: threading.Thread | None = None
         self._quiet: _Countdown | None = _Countdown(quiet_period, clock)
 
     def start(self, abort: bool = False) -> None:
-        for loop in self._loops:
-            with loop.jobs.lock:
-                loop.jobs.on_idle.append(self._news.set)
-            loop.begin_closing(self._admit)
+        """It may be called again, as it must be if a Ctrl-C cut the first call short."""
+        if not self._is_launched:
+            for loop in self._loops:
+                with loop.jobs.lock:
+                    loop.jobs.on_idle.append(self._news.set)
+                loop.begin_closing(self._admit)
         if abort:
             self.abort()  # First, so that a job whose timer is cancelled is cancelled itself.
-        for loop in self._loops:
-            loop.announce_closing()
-        if self._quiet_left() or any(loop.thread for loop in self._loops):
-            thread = threading.Thread(target=self._run, name="loopgroup-shutdown", daemon=True)
-            try:
-                self._thread = thread
-                Context().run(thread.start)
+        if not self._is_launched:
+            for loop in self._loops:
+                loop.announce_closing()
+            self._launch()
+
+    def _launch(self) -> None:
+        must_wait = self._quiet_left() or any(loop.thread for loop in self._loops)
+        thread = threading.Thread(target=self._run, name="loopgroup-shutdown", daemon=True)
+        with self._lock:
+            if self._is_launched:
                 return
+            self._is_launched = True
+            self._thread = thread
+        if must_wait:
+            try:
+                return Context().run(thread.start)
             except RuntimeError:  # No thread to be had, so this one does the waiting.
-                self._thread = None
                 if self._is_on_loop():
+                    with self._lock:
+                        self._is_launched = False
                     raise
         self._run()
 
