@@ -9,7 +9,7 @@ import threading
 
 import anyio
 import pytest
-from support import BACKSTOP
+from support import BACKSTOP, tcp_pair, until
 
 import loopgroup
 from loopgroup._group import sizing
@@ -40,6 +40,17 @@ def test_least_loaded_avoids_busy_loops_and_spreads_ties(make_group):
         assert {group.next().index for _ in range(6)} == {1}
         for sleeper in sleepers:
             sleeper.request_cancel()
+
+
+@pytest.mark.anyio
+async def test_least_loaded_counts_channels(make_group):
+    ours, theirs = tcp_pair()
+    with theirs:
+        async with make_group(2, chooser=loopgroup.least_loaded) as group:
+            loop = group.loops[0]
+            await loop.register(ours)
+            await until(lambda: not loop._turn.jobs.unfinished)  # Only the channel is left.
+            assert {group.next().index for _ in range(4)} == {1}
 
 
 def test_a_chooser_of_ones_own(make_group):
