@@ -1,5 +1,7 @@
 cimport cython
 
+cdef object Future, _get_running_loop, _YIELD_TO_ASYNCIO
+
 cdef class Host:
     cdef object token, _lock
     cdef bint is_trio

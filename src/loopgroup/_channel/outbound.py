@@ -50,7 +50,7 @@ class Outbound:
         if count < len(chunks[0]):
             chunks[0] = memoryview(chunks[0])[count:]
         else:
-            chunks.pop(0)
+            del chunks[0]
             self._flushed_chunks -= 1
 
     def drop_unflushed(self) -> None:

@@ -2,6 +2,8 @@ cimport cython
 
 from .connection cimport Connection
 
+cdef object get_ident
+
 cdef class Pipeline
 
 cdef class HandlerContext:

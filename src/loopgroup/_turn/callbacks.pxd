@@ -1,5 +1,7 @@
 cimport cython
 
+cdef object copy_context, heappop, heappush
+
 cdef class Doorbell:
     cdef readonly object lock, acquire, release
     cdef public object wake

@@ -2,6 +2,9 @@ cimport cython
 
 from .callbacks cimport Callbacks, Handle, Runnable
 
+cdef object monotonic
+cdef list _NONE
+
 cdef class Watch(Runnable):
     cdef public int fd, interest
     cdef readonly object sock

@@ -3,6 +3,7 @@ cimport cython
 from .callbacks cimport Callbacks, Doorbell, Runnable
 from .poller cimport Poller
 
+cdef object monotonic
 cdef double SEND_DELAY, LONGEST_SLEEP, FOREVER
 
 cdef class Turn:
