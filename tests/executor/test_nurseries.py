@@ -14,6 +14,7 @@ import trio
 from support import BACKSTOP, echo, leaves, parked, serving, until
 
 import loopgroup
+from loopgroup.testing import ManualClock
 
 pytestmark = pytest.mark.anyio
 
@@ -195,6 +196,28 @@ async def test_the_bodys_error_leaves_open_per_loop_as_it_is(group):
         async with group.open_per_loop(resources.open):
             raise KeyError
     assert len(resources.left) == 2
+
+
+async def test_leaving_open_per_loop_is_bounded_by_the_shutdown_timeout(make_group):
+    clock, leaving = ManualClock(), threading.Event()
+
+    @contextlib.asynccontextmanager
+    async def stubborn():
+        yield
+        leaving.set()
+        await anyio.sleep_forever()
+
+    async def let_time_pass():
+        await until(leaving.is_set)
+        await clock.advance(3600)
+
+    group = make_group(1, clock=clock, shutdown_timeout=3600)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(let_time_pass)
+        with pytest.raises(ExceptionGroup) as caught:
+            async with group.open_per_loop(stubborn):
+                pass
+    assert caught.group_contains(TimeoutError, match="shutdown_timeout")
 
 
 @pytest.mark.parametrize("turns", [0, 1, 2, 3, 5, 8, 20, 100])

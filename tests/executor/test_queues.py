@@ -1,12 +1,14 @@
 """max_pending."""
 
 import threading
+import time
 
 import anyio
 import pytest
 from support import BACKSTOP, block_until, parked, until
 
 import loopgroup
+from loopgroup.testing import ManualClock
 
 pytestmark = pytest.mark.anyio
 
@@ -21,6 +23,15 @@ def test_a_full_queue_refuses_submit_and_execute_but_not_timers(make_group):
         assert group.schedule(3600, int).cancel()
         first.cancel()
         group.execute(int)
+
+
+async def test_timers_that_are_due_take_no_room(make_group):
+    clock = ManualClock()
+    async with make_group(1, max_pending=1, clock=clock) as group:
+        first = group.schedule(1, group.submit, abs, -1)
+        group.schedule(1, int)
+        await clock.advance(1)
+        assert await (await first) == 1
 
 
 def test_running_async_functions_take_no_room(make_group):
@@ -86,9 +97,18 @@ async def test_run_waits_for_room_in_order_and_can_leave_the_line(make_group):
 
 
 def test_map_waits_for_room(make_group):
-    def depth(_):
-        return group.statistics()[0].pending_jobs
+    drawn = []
+
+    def items():
+        for number in range(200):
+            drawn.append(number)
+            yield number
+
+    def lead(number):
+        return len(drawn) - number
 
     with make_group(1, max_pending=2) as group:
-        depths = list(group.map(depth, range(200)))
-    assert len(depths) == 200 and max(depths) <= 2
+        group.execute(time.sleep, 0.01)  # Time enough to draw them all, if nothing held it back.
+        leads = list(group.map(lead, items()))
+    assert len(leads) == 200
+    assert max(leads) <= 4  # One running, two queued and one waiting for room.

@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import selectors
 import threading
+import time
 
 import anyio
 import pytest
@@ -125,6 +126,45 @@ def test_a_blocked_function_is_logged_at_the_timeout_and_waited_for(make_group, 
     ended.result(BACKSTOP)
 
 
+def test_a_blocked_hook_is_logged_at_the_timeout_and_waited_for(make_group, logs):
+    released = threading.Event()
+
+    def stuck_hook():
+        released.wait(6 * BACKSTOP)
+
+    group = make_group(1)
+    group.submit(group.loops[0].add_shutdown_hook, stuck_hook).result(BACKSTOP)
+    ended = group.shutdown_gracefully(timeout=0)
+    try:
+        assert "in stuck_hook" in logs.wait_for("the wait goes on")[0]
+        assert not ended.done()
+    finally:
+        released.set()
+    ended.result(BACKSTOP)
+
+
+async def test_an_exception_does_not_wait_for_a_peer_to_read(make_group):
+    ours, theirs = tcp_pair()
+    with theirs, pytest.raises(KeyError):
+        async with make_group(1, clock=ManualClock(), shutdown_timeout=3600) as group:
+            channel = await group.register(ours)
+            await group.run(channel.write_and_flush, bytes(32 << 20))
+            raise KeyError
+    assert ours.fileno() == -1
+
+
+def test_the_threads_of_a_loops_default_executor_are_joined(make_group):
+    workers = []
+
+    def linger():
+        workers.append(threading.current_thread())
+        time.sleep(0.1)
+
+    with make_group(1) as group:
+        group.execute(lambda: asyncio.get_running_loop().run_in_executor(None, linger))
+    assert [worker.is_alive() for worker in workers] == [False]
+
+
 @libraries
 async def test_an_exception_cancels_work_at_once_but_lets_it_clean_up(make_group, library):
     cleaned_up = []
@@ -220,6 +260,15 @@ def test_a_loop_local_has_one_value_a_loop(group):
     assert values[:2] == values[2:] and values[0] is not values[1]
     with pytest.raises(RuntimeError, match="not one of a group's loops"):
         local.get()
+
+
+def test_loop_locals_are_removed_newest_first(make_group):
+    removed = []
+    pool = loopgroup.LoopLocal(lambda: "pool", removed.append)
+    client = loopgroup.LoopLocal(lambda: f"client of the {pool.get()}", removed.append)
+    with make_group(1) as group:
+        group.execute(client.get)
+    assert removed == ["client of the pool", "pool"]
 
 
 def test_tasks_that_jobs_left_behind_are_cancelled(make_group):

@@ -70,6 +70,46 @@ def test_a_turn_runs_callbacks_then_io_then_timers_then_jobs_then_tail_jobs(loop
     assert order == ["callback", "io", "timer", "job", "scheduled", "tail"]
 
 
+def test_a_callback_that_arrives_during_a_select_runs_before_its_events(make_group):
+    order, arrivals = [], []
+    readable, writer = socket.socketpair()
+
+    def post_from_another_thread(timeout):
+        if arrivals:
+            producer = threading.Thread(target=arrivals.pop(), args=(order.append, "callback"))
+            producer.start()
+            producer.join()
+
+    def arrange():
+        aio = asyncio.get_running_loop()
+        aio.add_reader(readable, lambda: order.append("io") or aio.remove_reader(readable))
+        arrivals.append(aio.call_soon_threadsafe)
+
+    group = make_group(1, selector=lambda: Scripted(after=post_from_another_thread))
+    with readable, writer, group:
+        writer.send(b"x")
+        group.execute(arrange)
+        block_until(lambda: len(order) == 2)
+    assert order == ["callback", "io"]
+
+
+def test_flushed_bytes_do_not_wait_for_the_end_of_a_slow_turn(loop):
+    received = []
+
+    def arrange():
+        aio = asyncio.get_running_loop()
+        aio.call_soon(channel.write_and_flush, b"x")
+        aio.call_soon(time.sleep, 0.002)
+        aio.call_soon(lambda: received.append(peer.recv(1)))
+
+    ours, peer = tcp_pair()
+    with peer:
+        channel = loop.submit(loop.register, ours).result(BACKSTOP)
+        loop.execute(arrange)
+        block_until(lambda: received)
+    assert received == [b"x"]
+
+
 @pytest.mark.parametrize(("io_ratio", "expected"), [(99, [64, 64, 64]), (100, [192])])
 def test_io_ratio_ends_a_batch_at_a_multiple_of_64_jobs(make_group, io_ratio, expected):
     turns = []
@@ -92,6 +132,7 @@ def test_time_spent_on_io_earns_jobs_a_longer_batch(make_group):
 
     def arrange():
         asyncio.get_running_loop().call_soon(time.sleep, 0.1)
+        loop.execute(time.sleep, 0.2)  # More than the I/O took, and far less than 99 times that.
         for _ in range(200):
             loop.execute(lambda: turns.append(loop.statistics().turns))
 
@@ -259,6 +300,20 @@ def test_a_selector_that_spins_is_replaced_at_the_512th_early_return(make_group,
         assert made[0].get_map() is None  # Closed.
 
 
+def test_early_returns_count_only_in_a_row(make_group):
+    early_returns = []
+
+    def spin(timeout):
+        if timeout != 0 and early_returns:
+            return early_returns.pop()
+
+    with make_group(1, selector=lambda: Scripted(spin)) as group:
+        for _ in range(2):
+            group.submit(early_returns.extend, [[]] * 400).result(BACKSTOP)
+            block_until(lambda: not early_returns)
+        assert group.submit(group.statistics).result(BACKSTOP)[0].selector_rebuilds == 0
+
+
 def test_a_selector_that_fails_is_replaced(make_group, logs):
     failures = [OSError("out of order")]
 
@@ -292,9 +347,44 @@ def test_a_blocked_loop_is_logged_once_with_its_stack_while_it_is_blocked(make_g
         group.loops[1].submit(int).result(BACKSTOP)  # Asleep, which is not blocked.
         with parked(group.loops[0]):
             [report] = logs.wait_for("loopgroup-0 has been blocked")
+            with parked(group.loops[1]):  # Until the watchdog has looked several times more.
+                logs.wait_for("loopgroup-1 has been blocked")
     assert "in park" in report
     assert not logs.take("in park")
     logs.take("has been blocked")  # On a crowded machine, any step can take that long.
+
+
+def test_a_long_turn_of_short_steps_is_not_a_block(make_group, logs):
+    moments = [time.monotonic()]
+
+    def step():
+        time.sleep(0.005)
+        moments.append(time.monotonic())
+
+    def arrange():
+        for _ in range(60):
+            asyncio.get_running_loop().call_soon(step)
+
+    with make_group(1, blocked_after=0.1) as group:
+        group.execute(arrange)
+        block_until(lambda: len(moments) == 61)
+    reports = [report for report in logs.take("has been blocked") if "in step" in report]
+    # On a crowded machine a step may really be held up, just before or after its moment.
+    assert not reports or max(b - a for a, b in itertools.pairwise(moments)) > 0.05
+
+
+def test_time_asleep_is_not_counted_as_busy(make_group):
+    began = time.monotonic()
+    naps = [0.2]
+
+    def nap(timeout):
+        if timeout != 0 and naps:
+            time.sleep(naps.pop())
+
+    with make_group(1, selector=lambda: Scripted(nap)) as group:
+        group.execute(int)
+        block_until(lambda: not naps)
+    assert group.statistics()[0].busy_seconds <= time.monotonic() - began - 0.2
 
 
 def test_statistics_count_what_a_loop_holds(loop):
