@@ -71,7 +71,7 @@ def loop_group(request: pytest.FixtureRequest) -> Iterator[EventLoopGroup]:
         problems += [
             f"an error went unseen: a future failed with {future.exception()!r}"
             for future in list(thread.jobs.failed_futures)
-            if future._unseen is not None
+            if future._failure is not None and not future._failure.seen
         ]
     if problems:
         pytest.fail("loop_group: " + "\n".join(problems), pytrace=False)

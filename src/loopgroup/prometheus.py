@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator, Sequence
 
 try:
@@ -16,6 +15,7 @@ except ModuleNotFoundError as missing:
     ) from None
 
 from ._group.group import EventLoopGroup
+from ._locks import new_lock
 from ._services.server import Server
 
 __all__ = ["Collector"]
@@ -60,7 +60,7 @@ class Collector(registry.Collector):
         if len({group.name for group in groups}) < len(groups):
             raise ValueError("a group's name is its label: give each group its own name=")
         self._groups = groups
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._servers: dict[str, Server] = {}  # Any thread, holding _lock.
 
     def add_server(self, name: str, server: Server) -> None:

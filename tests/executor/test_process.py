@@ -84,6 +84,33 @@ for how in ("run", "task group", "exit"):
     assert run(program, kind) == ["interrupted"] * 3
 
 
+@pytest.mark.parametrize("call", ["submit(int)", "asyncio_loop.call_soon_threadsafe(int)"])
+def test_a_ctrl_c_amid_submissions_is_raised_and_the_loop_goes_on(selector, call):
+    program = f"""
+import asyncio, random
+
+def flood(delay):
+    signal.setitimer(signal.ITIMER_REAL, delay)
+    while signal.getitimer(signal.ITIMER_REAL)[0]:
+        {call}
+    time.sleep(10)  # Returns only if the interrupt was swallowed.
+    sys.exit("lost")
+
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+delays, answers = random.Random(0), 0
+with loopgroup.EventLoopGroup(1, selector=sys.argv[1], max_sleep=None) as group:
+    submit = group.submit
+    asyncio_loop = submit(asyncio.get_running_loop).result()
+    for _ in range(300):
+        try:
+            flood(delays.uniform(20e-6, 200e-6))
+        except KeyboardInterrupt:
+            answers += submit(int, 1).result(10)
+print(answers)
+"""
+    assert run(program, selector) == ["300"]
+
+
 @pytest.mark.parametrize("library", ["asyncio", "trio"])
 def test_a_group_left_open_does_not_hold_up_the_exit(selector, library):
     program = """

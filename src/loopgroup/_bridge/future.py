@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import concurrent.futures
-import threading
 from collections.abc import Callable, Generator
 from typing import Any, Protocol, Self, TypeVar
 
 import outcome
 
 from .._errors import LoopClosedError
+from .._locks import new_lock
 from .cancellation import Ending, wait_for
 from .waiter import Waiter, checkpoint
 
@@ -36,6 +36,22 @@ class _Executes(Protocol):
     def _execute_unbounded(self, fn: Callable[..., object], *args: Any) -> None: ...
 
 
+class _Failure:
+    """Reports its error when it is collected, unless somebody looked.
+
+    The future itself has no finalizer, because a Ctrl-C that lands in one is lost.
+    """
+
+    def __init__(self, source: Source, error: BaseException) -> None:
+        self._source = source
+        self.error = error
+        self.seen = False  # Any thread may set it, and none clears it.
+
+    def __del__(self) -> None:
+        if not self.seen:
+            self._source.report_unseen(self.error)
+
+
 class Future(concurrent.futures.Future[T]):
     """The result of work on a loop. Any thread may use it, and any async code await it.
 
@@ -49,11 +65,11 @@ class Future(concurrent.futures.Future[T]):
     def __init__(self, source: Source) -> None:
         super().__init__()
         self._source = source
-        self._waiter_lock = threading.RLock()
+        self._waiter_lock = new_lock()
         # Any thread, holding _waiter_lock.
         self._task_waiters: set[Waiter] | None = set()
-        # Set once by the settling thread; any thread that looks at the failure clears it.
-        self._unseen: BaseException | None = None
+        # Set once, by the settling thread, before the future is done.
+        self._failure: _Failure | None = None
 
     def cancel(self) -> bool:
         """Withdraw the work if it is not running. True only if nothing runs and nothing will."""
@@ -75,8 +91,8 @@ class Future(concurrent.futures.Future[T]):
         try:
             return super().result(timeout)
         except BaseException as error:
-            if error is self._unseen:
-                self._unseen = None
+            if self._failure is not None and error is self._failure.error:
+                self._mark_seen()
             raise
         finally:
             del self  # The traceback holds this frame; the future holds the traceback.
@@ -85,7 +101,7 @@ class Future(concurrent.futures.Future[T]):
         """Block for the failure. Raises `DeadlockError` on a loop that it would wait for."""
         self._before_blocking("exception()")
         error = super().exception(timeout)
-        self._unseen = None
+        self._mark_seen()
         return error
 
     def add_done_callback(
@@ -128,9 +144,9 @@ class Future(concurrent.futures.Future[T]):
     def __repr__(self) -> str:
         return super().__repr__().replace("pending", "running" if self.running() else "pending", 1)
 
-    def __del__(self) -> None:
-        if self._unseen is not None:
-            self._source.report_unseen(self._unseen)
+    def _mark_seen(self) -> None:
+        if self._failure is not None:
+            self._failure.seen = True
 
     def _before_blocking(self, call: str) -> None:
         if not self.done():
@@ -150,7 +166,7 @@ class Future(concurrent.futures.Future[T]):
                 # Only this tells concurrent.futures.wait() and as_completed().
                 self.set_running_or_notify_cancel()
             elif isinstance(ending, outcome.Error):
-                self._unseen = ending.error
+                self._failure = _Failure(self._source, ending.error)
                 self._source.note_failure(self)
                 self.set_exception(ending.error)
             else:
@@ -163,7 +179,7 @@ class Future(concurrent.futures.Future[T]):
 
     def _get_snapshot(self) -> Any:
         # Since Python 3.15, asyncio.wrap_future() reads the failure through this.
-        self._unseen = None
+        self._mark_seen()
         return super()._get_snapshot()  # type: ignore[misc]
 
 

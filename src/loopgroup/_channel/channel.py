@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import socket
-import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +11,7 @@ from .._bridge.future import Future, Milestone
 from .._bridge.waiter import Waiter, checkpoint
 from .._checks import require_seconds
 from .._errors import PeerError, logger
+from .._locks import new_lock
 from . import claims, handover, sockets
 from .blame import Service, output_error
 from .connection import BY_FULL_INBOX, BY_SETUP, BY_USER, Connection
@@ -28,7 +28,7 @@ from .tls import TlsLayer
 if TYPE_CHECKING:
     from .._loop.event_loop import EventLoop
 
-_serial_lock = threading.Lock()
+_serial_lock = new_lock()
 _serials = itertools.count(1)  # Any thread, holding _serial_lock.
 
 

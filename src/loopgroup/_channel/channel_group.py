@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator
 from typing import Any, Literal
 
 from .._bridge.future import Future, Milestone
 from .._checks import require_count, require_seconds
 from .._errors import PeerError
+from .._locks import new_lock
 from .channel import Channel
 
 
@@ -32,7 +32,7 @@ class ChannelGroup:
         require_count(max_backlog, "max_backlog")
         self._closes_slow = slow == "close"
         self._max_backlog = max_backlog
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         # Any thread, holding _lock.
         self._members: dict[Channel, None] = {}
         self._is_closed = False

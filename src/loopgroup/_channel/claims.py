@@ -2,9 +2,10 @@
 
 import socket
 import ssl
-import threading
 
-_lock = threading.Lock()
+from .._locks import new_lock
+
+_lock = new_lock()
 # Any thread, holding _lock.
 _owners: dict[int, socket.socket] = {}
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import threading
+from contextlib import AbstractContextManager
 from typing import Any
 
 from .._bridge.waiter import Waiter
+from .._locks import new_lock
 
 # Reading pauses when this much is waiting, and resumes at half.
 INBOX_LIMIT = 256 * 1024
@@ -48,11 +49,11 @@ class Inbox:
         "was_full",
     )
 
-    _lock: threading.Lock
+    _lock: AbstractContextManager[bool]
 
     def __init__(self) -> None:
         try:
-            setattr(self, "_lock", threading.Lock())  # noqa: B010
+            setattr(self, "_lock", new_lock())  # noqa: B010
         except AttributeError:
             pass  # Compiled, it is a C mutex, which needs no making and is much quicker.
         # Any thread, holding _lock.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
 from typing import Any, Generic, Self, TypeVar
@@ -11,6 +10,7 @@ from typing import Any, Generic, Self, TypeVar
 import anyio
 
 from .._bridge.waiter import Waiter, checkpoint
+from .._locks import new_lock
 from .._loop.event_loop import EventLoop
 from .task_group import TaskGroup
 
@@ -22,7 +22,7 @@ class Results(Generic[T]):
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         # Any thread, holding _lock.
         self._ready: deque[T] = deque()
         self._outstanding = 0  # Started, and not yet read.

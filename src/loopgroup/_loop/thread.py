@@ -21,6 +21,7 @@ from anyio.lowlevel import EventLoopToken
 from .._aio.private import AsyncioLoop
 from .._bridge.future import Milestone
 from .._errors import logger
+from .._locks import new_lock
 from .._selectors.choice import selector_opener
 from .._turn.callbacks import new_handle
 from .._turn.turn import Turn
@@ -270,13 +271,13 @@ class LoopThread:
         self.termination._reach(self.jobs.crash)
 
 
-_living_lock = threading.RLock()
+_living_lock = new_lock()
 _living: weakref.WeakSet[LoopThread] = weakref.WeakSet()  # Any thread, holding _living_lock.
 
 
 def _disown_after_fork() -> None:
     global _living_lock
-    _living_lock = threading.RLock()
+    _living_lock = new_lock()
     this_thread.loop = this_thread.group = None
     for loop in _living:
         loop.jobs.disown()

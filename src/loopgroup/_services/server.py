@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import socket
-import threading
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from .._bridge.future import Milestone
 from .._bridge.waiter import Waiter
 from .._checks import require_seconds
 from .._errors import LoopClosedError
+from .._locks import new_lock
 from .._loop.current import this_thread
 from .._loop.event_loop import EventLoop
 from .acceptor import Acceptor
@@ -62,7 +62,7 @@ class Server:
             accepting_loop._turn, listeners, lambda: self._wants_more, self._place, self._fail
         )
         self._ended = Milestone(lambda call: None)
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         # Any thread, holding _lock. The flags change once, and are read without it.
         self._clients: set[Client] = set()
         self._errors: list[BaseException] = []

@@ -3,7 +3,7 @@ cimport cython
 cdef object copy_context, heappop, heappush
 
 cdef class Doorbell:
-    cdef readonly object lock, acquire, release
+    cdef readonly object lock
     cdef public object wake
     cdef public bint asleep
     cdef readonly long long wakeups

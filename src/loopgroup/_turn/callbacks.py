@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from contextvars import Context, copy_context
 from heapq import heapify, heappop, heappush
 from math import inf
 from typing import Any
+
+from .._locks import new_lock
 
 
 class Doorbell:
@@ -17,7 +18,7 @@ class Doorbell:
     and looks for work under that lock, so a producer either is seen or sees the flag.
     """
 
-    __slots__ = ("acquire", "asleep", "lock", "release", "wake", "wakeups")
+    __slots__ = ("asleep", "lock", "wake", "wakeups")
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self.renew_lock()
@@ -27,17 +28,14 @@ class Doorbell:
         self.wakeups = 0
 
     def renew_lock(self) -> None:
-        # Reentrant, because signal handlers and finalizers call call_soon_threadsafe().
-        self.lock = threading.RLock()
-        self.acquire = self.lock.acquire  # Looked up once, for the paths taken at every turn.
-        self.release = self.lock.release
+        self.lock = new_lock()
 
     def ring(self) -> None:
         """Call it holding the lock, which keeps the selector from closing meanwhile."""
         if self.asleep:
+            self.wake()  # First: a Ctrl-C in between must not leave it asleep but marked awake.
             self.asleep = False
             self.wakeups += 1
-            self.wake()
 
 
 class Runnable:
@@ -234,15 +232,12 @@ class Callbacks:
 
     def post(self, handle: Handle) -> bool:
         """From any thread. False if the loop has closed."""
-        self.doorbell.acquire()
-        try:
+        with self.doorbell.lock:
             if self.closed:
                 return False
             self._foreign.append(handle)
             self.has_foreign = True
             self.doorbell.ring()
-        finally:
-            self.doorbell.release()
         return True
 
     def admit_foreign(self) -> None:
