@@ -1,7 +1,8 @@
-"""The lock that guards every field shared between threads."""
+"""Locks and blocking waits that hold up under Ctrl-C."""
 
 import _thread
 import sys
+import threading
 
 
 class _InterruptSafeLock(_thread.RLock):  # type: ignore[misc]
@@ -23,3 +24,12 @@ class _InterruptSafeLock(_thread.RLock):  # type: ignore[misc]
 new_lock: type[_thread.RLock] = (
     _InterruptSafeLock if sys.version_info[:2] == (3, 14) else _thread.RLock
 )
+
+
+def longest_wait() -> float:
+    """How long this thread may block at a time.
+
+    A signal that lands just before the main thread sleeps on a lock does not wake it. A
+    free-threaded lock yields the CPU before it sleeps, so under load that is common.
+    """
+    return 0.1 if threading.current_thread() is threading.main_thread() else threading.TIMEOUT_MAX

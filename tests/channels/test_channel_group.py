@@ -2,7 +2,7 @@ import pytest
 from channel_support import BIG, in_thread, read_exactly, read_to_eof, settle
 from support import parked, tcp_pair, until
 
-from loopgroup import ChannelGroup
+from loopgroup import ChannelGroup, DeadlockError
 
 pytestmark = pytest.mark.anyio
 
@@ -24,6 +24,17 @@ async def test_broadcast_and_close_reach_every_loop(group):
     assert [read_to_eof(peer) for peer in peers] == [b"all,most"] * 3 + [b"all,", b""]
     for peer in peers:
         peer.close()
+
+
+async def test_blocking_for_the_close_on_a_members_loop_is_refused(loop, ours, theirs):
+    members = ChannelGroup()
+    members.add(await loop.register(ours))
+    members.broadcast(BIG)  # Unread, so the close has to wait.
+    closed = members.close()
+    with pytest.raises(DeadlockError, match="result"):
+        await loop.run(closed.result)
+    assert read_to_eof(theirs) == BIG
+    await closed
 
 
 @pytest.mark.parametrize("slow", ["close", "skip"])

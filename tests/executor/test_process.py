@@ -84,6 +84,31 @@ for how in ("run", "task group", "exit"):
     assert run(program, kind) == ["interrupted"] * 3
 
 
+def test_a_ctrl_c_that_fails_to_wake_the_main_thread_is_still_noticed():
+    program = """
+import _thread
+
+def ctrl_c():
+    _thread.interrupt_main()  # Leaves things as a signal does that lands just before the sleep.
+
+for how in ("run", "exit"):
+    try:
+        host(how, endless)
+    except KeyboardInterrupt:
+        print("interrupted")
+
+with loopgroup.EventLoopGroup(1, max_pending=1) as group:
+    release = threading.Event()
+    group.execute(lambda: (time.sleep(0.2), ctrl_c(), release.wait()))
+    try:
+        group.map(int, range(2))
+    except KeyboardInterrupt:
+        print("interrupted")
+    release.set()
+"""
+    assert run(program, "threads") == ["cleaned up", "interrupted"] * 2 + ["interrupted"]
+
+
 @pytest.mark.parametrize("call", ["submit(int)", "asyncio_loop.call_soon_threadsafe(int)"])
 def test_a_ctrl_c_amid_submissions_is_raised_and_the_loop_goes_on(selector, call):
     program = f"""
@@ -93,8 +118,9 @@ def flood(delay):
     signal.setitimer(signal.ITIMER_REAL, delay)
     while signal.getitimer(signal.ITIMER_REAL)[0]:
         {call}
-    time.sleep(10)  # Returns only if the interrupt was swallowed.
-    sys.exit("lost")
+    for _ in range(1000):
+        time.sleep(0.01)
+    sys.exit("the interrupt was swallowed")
 
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 delays, answers = random.Random(0), 0

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
+import math
+import time
 from collections.abc import Callable, Generator
 from typing import Any, Protocol, Self, TypeVar
 
 import outcome
 
 from .._errors import LoopClosedError
-from .._locks import new_lock
+from .._locks import longest_wait, new_lock
 from .cancellation import Ending, wait_for
 from .waiter import Waiter, checkpoint
 
@@ -87,9 +90,9 @@ class Future(concurrent.futures.Future[T]):
 
     def result(self, timeout: float | None = None) -> T:
         """Block for the result. Raises `DeadlockError` on a loop that it would wait for."""
-        self._before_blocking("result()")
+        self._block("result()", timeout)
         try:
-            return super().result(timeout)
+            return super().result(0)
         except BaseException as error:
             if self._failure is not None and error is self._failure.error:
                 self._mark_seen()
@@ -99,8 +102,8 @@ class Future(concurrent.futures.Future[T]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         """Block for the failure. Raises `DeadlockError` on a loop that it would wait for."""
-        self._before_blocking("exception()")
-        error = super().exception(timeout)
+        self._block("exception()", timeout)
+        error = super().exception(0)
         self._mark_seen()
         return error
 
@@ -148,9 +151,16 @@ class Future(concurrent.futures.Future[T]):
         if self._failure is not None:
             self._failure.seen = True
 
-    def _before_blocking(self, call: str) -> None:
+    def _refuse_deadlock(self, call: str) -> None:
         if not self.done():
             self._source.refuse_deadlock(call)
+
+    def _block(self, call: str, timeout: float | None) -> None:
+        self._refuse_deadlock(call)
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while not self.done() and (left := deadline - time.monotonic()) > 0:
+            with contextlib.suppress(TimeoutError, concurrent.futures.CancelledError):
+                super().exception(min(left, longest_wait()))
 
     def _subscribe(self, waiter: Waiter) -> bool:
         with self._waiter_lock:

@@ -94,7 +94,7 @@ class ChannelGroup:
 
         def refuse_deadlock(call: str) -> None:
             for future in closing:
-                future._before_blocking(call)
+                future._refuse_deadlock(call)
 
         def count_down(_closed: object) -> None:
             nonlocal remaining

@@ -19,6 +19,7 @@ from .._channel import claims
 from .._channel.channel import Channel
 from .._channel.opening import Initializer, open_channel, open_connection
 from .._checks import require_function, require_number, require_plain_function, require_seconds
+from .._locks import longest_wait
 from .._turn.job import Job, TimedJob
 from .._turn.jobs import Room
 from .._turn.turn import Turn
@@ -156,7 +157,8 @@ class Submitter:
         future = _future_of(job, Future(job))
         admitted = threading.Event()
         jobs.offer(job, Room.AWAITED, admitted)
-        admitted.wait()
+        while not admitted.wait(longest_wait()):
+            pass
         return future
 
     def _execute_unbounded(self, fn: Callable[..., object], *args: Any) -> None:
