@@ -5,25 +5,23 @@ import sys
 import threading
 
 
-class _InterruptSafeLock(_thread.RLock):  # type: ignore[misc]
-    """CPython 3.14 can raise KeyboardInterrupt between a built-in `__enter__` and its block.
+class Lock(_thread.RLock):  # type: ignore[misc]
+    """Reentrant, because signal handlers and finalizers may run while their thread holds it.
 
-    The lock then stays held for good (CPython's gh-148874). Signals are looked for after
-    a call into C, but neither after an attribute read nor after a Python function returns.
+    Python looks for signals after each call into C. So a KeyboardInterrupt can come between
+    `acquire()` and its `try`, and on 3.14 between a built-in `__enter__` and its block
+    (CPython's gh-148874). Either leaves the lock held for good. Python does not look after
+    an attribute is read, or after a Python function returns.
     """
 
     __slots__ = ()
 
-    _acquired = property(_thread.RLock.acquire)
+    acquire_on_read = property(_thread.RLock.acquire)
 
-    def __enter__(self) -> bool:  # type: ignore[override]
-        return self._acquired  # type: ignore[no-any-return]
+    if sys.version_info[:2] == (3, 14):
 
-
-# Reentrant, because signal handlers and finalizers may run while their thread holds one.
-new_lock: type[_thread.RLock] = (
-    _InterruptSafeLock if sys.version_info[:2] == (3, 14) else _thread.RLock
-)
+        def __enter__(self) -> bool:  # type: ignore[override]
+            return self.acquire_on_read  # type: ignore[no-any-return]
 
 
 def longest_wait() -> float:

@@ -15,7 +15,7 @@ except ModuleNotFoundError as missing:
     ) from None
 
 from ._group.group import EventLoopGroup
-from ._locks import new_lock
+from ._locks import Lock
 from ._services.server import Server
 
 __all__ = ["Collector"]
@@ -60,7 +60,7 @@ class Collector(registry.Collector):
         if len({group.name for group in groups}) < len(groups):
             raise ValueError("a group's name is its label: give each group its own name=")
         self._groups = groups
-        self._lock = new_lock()
+        self._lock = Lock()
         self._servers: dict[str, Server] = {}  # Any thread, holding _lock.
 
     def add_server(self, name: str, server: Server) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Protocol, Self, TypeVar
 import outcome
 
 from .._errors import LoopClosedError
-from .._locks import longest_wait, new_lock
+from .._locks import Lock, longest_wait
 from .cancellation import Ending, wait_for
 from .waiter import Waiter, checkpoint
 
@@ -68,7 +68,7 @@ class Future(concurrent.futures.Future[T]):
     def __init__(self, source: Source) -> None:
         super().__init__()
         self._source = source
-        self._waiter_lock = new_lock()
+        self._waiter_lock = Lock()
         # Any thread, holding _waiter_lock.
         self._task_waiters: set[Waiter] | None = set()
         # Set once, by the settling thread, before the future is done.

@@ -14,7 +14,7 @@ from sniffio import thread_local as running_library
 from trio.lowlevel import Abort, current_task, current_trio_token, reschedule, wait_task_rescheduled
 from trio.lowlevel import checkpoint as trio_checkpoint
 
-from .._locks import new_lock
+from .._locks import Lock
 
 
 class Host:
@@ -28,7 +28,7 @@ class Host:
         self.is_trio = is_trio
         self.thread_id = get_ident()
         # Reentrant, because a signal handler or a finalizer may post in mid-post.
-        self._lock = new_lock()
+        self._lock = Lock()
         # Any thread, holding _lock.
         self._due: list[Waiter] = []
 

@@ -11,7 +11,7 @@ from .._bridge.future import Future, Milestone
 from .._bridge.waiter import Waiter, checkpoint
 from .._checks import require_seconds
 from .._errors import PeerError, logger
-from .._locks import new_lock
+from .._locks import Lock
 from . import claims, handover, sockets
 from .blame import Service, output_error
 from .connection import BY_FULL_INBOX, BY_SETUP, BY_USER, Connection
@@ -28,7 +28,7 @@ from .tls import TlsLayer
 if TYPE_CHECKING:
     from .._loop.event_loop import EventLoop
 
-_serial_lock = new_lock()
+_serial_lock = Lock()
 _serials = itertools.count(1)  # Any thread, holding _serial_lock.
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from .._bridge.future import Future, Milestone
 from .._checks import require_count, require_seconds
 from .._errors import PeerError
-from .._locks import new_lock
+from .._locks import Lock
 from .channel import Channel
 
 
@@ -32,7 +32,7 @@ class ChannelGroup:
         require_count(max_backlog, "max_backlog")
         self._closes_slow = slow == "close"
         self._max_backlog = max_backlog
-        self._lock = new_lock()
+        self._lock = Lock()
         # Any thread, holding _lock.
         self._members: dict[Channel, None] = {}
         self._is_closed = False

@@ -3,9 +3,9 @@
 import socket
 import ssl
 
-from .._locks import new_lock
+from .._locks import Lock
 
-_lock = new_lock()
+_lock = Lock()
 # Any thread, holding _lock.
 _owners: dict[int, socket.socket] = {}
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
 from typing import Any
 
 from .._bridge.waiter import Waiter
-from .._locks import new_lock
+from .._locks import Lock
 
 # Reading pauses when this much is waiting, and resumes at half.
 INBOX_LIMIT = 256 * 1024
@@ -49,11 +48,11 @@ class Inbox:
         "was_full",
     )
 
-    _lock: AbstractContextManager[bool]
+    _lock: Lock
 
     def __init__(self) -> None:
         try:
-            setattr(self, "_lock", new_lock())  # noqa: B010
+            setattr(self, "_lock", Lock())  # noqa: B010
         except AttributeError:
             pass  # Compiled, it is a C mutex, which needs no making and is much quicker.
         # Any thread, holding _lock.

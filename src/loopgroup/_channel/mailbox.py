@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from .._locks import new_lock
+from .._locks import Lock
 from .._turn.turn import Turn
 from .pipeline import Pipeline
 
@@ -21,7 +21,7 @@ class Mailbox:
 
     def __init__(self, turn: Turn, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
-        self._lock = new_lock()
+        self._lock = Lock()
         # Any thread, holding _lock. `_turn` may be read without it, as a snapshot.
         self._turn = turn
         self._errands: deque[tuple[Callable[..., object], tuple[Any, ...]]] | None = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Hashable, Sequence
 
-from .._locks import new_lock
+from .._locks import Lock
 from .._loop.event_loop import EventLoop
 
 
@@ -13,7 +13,7 @@ def round_robin(loops: Sequence[EventLoop]) -> Callable[[], EventLoop]:
     """The default chooser: each loop in turn."""
     count = len(loops)
     mask = count - 1 if count & (count - 1) == 0 else None
-    lock = new_lock()
+    lock = Lock()
     picks = 0  # Any thread, holding lock.
 
     def choose() -> EventLoop:

@@ -10,7 +10,7 @@ from typing import Any, Generic, Self, TypeVar
 import anyio
 
 from .._bridge.waiter import Waiter, checkpoint
-from .._locks import new_lock
+from .._locks import Lock
 from .._loop.event_loop import EventLoop
 from .task_group import TaskGroup
 
@@ -22,7 +22,7 @@ class Results(Generic[T]):
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._lock = new_lock()
+        self._lock = Lock()
         # Any thread, holding _lock.
         self._ready: deque[T] = deque()
         self._outstanding = 0  # Started, and not yet read.

@@ -16,7 +16,7 @@ from .._bridge.cancellation import is_ctrl_c, leave_block, mark_abandoned, must_
 from .._bridge.future import Future, Milestone
 from .._bridge.waiter import Waiter
 from .._checks import require_count, require_function, require_plain_function, require_seconds
-from .._locks import new_lock
+from .._locks import Lock
 from .._loop.event_loop import EventLoop, LoopStatistics
 from .._loop.options import Options, daemon_thread
 from .._loop.rejection import reject
@@ -108,7 +108,7 @@ class EventLoopGroup(Submitter, Services, concurrent.futures.Executor):
         )
         self._termination = Milestone(self._refuse_deadlock)
         self._patient = _Patient(self._submit_when_room)
-        self._lock = new_lock()
+        self._lock = Lock()
         self._shutdown: Shutdown | None = None  # Any thread, holding _lock.
 
         with contextlib.ExitStack() as rollback:

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 import anyio
 
 from .._bridge.waiter import Waiter
-from .._locks import new_lock
+from .._locks import Lock
 from .._loop.current import current_loop
 from .._loop.event_loop import EventLoop
 from .task_group import TaskGroup
@@ -22,7 +22,7 @@ class PerLoop(Generic[T]):
     """What `group.open_per_loop()` gives."""
 
     def __init__(self) -> None:
-        self._lock = new_lock()
+        self._lock = Lock()
         # Any thread, holding _lock.
         self._values: dict[EventLoop, T] = {}
 

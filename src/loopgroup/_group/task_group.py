@@ -23,7 +23,7 @@ from .._bridge.cancellation import (
 )
 from .._bridge.waiter import Waiter
 from .._checks import require_function
-from .._locks import new_lock
+from .._locks import Lock
 from .._loop.event_loop import EventLoop
 from .._turn.job import Job
 from .._turn.jobs import Room
@@ -84,7 +84,7 @@ class TaskGroup:
     def __init__(self, choose: Callable[[], EventLoop], *, wraps_lone_error: bool = True) -> None:
         self._choose = choose
         self._wraps_lone_error = wraps_lone_error
-        self._lock = new_lock()
+        self._lock = Lock()
         # Any thread, holding _lock.
         self._children: set[Job] = set()
         self._errors: list[BaseException] = []
@@ -267,7 +267,7 @@ class _Starting:
     def __init__(self, release_child: Callable[[Job], None]) -> None:
         self._release_child = release_child
         self.waiter = Waiter()
-        self._lock = new_lock()
+        self._lock = Lock()
         # Any thread, holding _lock.
         self._ending: Ending = None
         self._has_started = False

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import Context
 
 from .._errors import logger
-from .._locks import new_lock
+from .._locks import Lock
 from .._turn.clock import Clock
 from .._turn.jobs import Mercy
 from .thread import LoopThread
@@ -56,7 +56,7 @@ class Shutdown:
         self._deadline = _Countdown(timeout, clock)
         self._news = threading.Event()
         # Taken inside a job queue's lock, and so never around one.
-        self._lock = new_lock()
+        self._lock = Lock()
         # Any thread, holding _lock. The flag is also read without it, as a hint.
         self._is_launched = False
         self._thread: threading.Thread | None = None

@@ -21,7 +21,7 @@ from anyio.lowlevel import EventLoopToken
 from .._aio.private import AsyncioLoop
 from .._bridge.future import Milestone
 from .._errors import logger
-from .._locks import new_lock
+from .._locks import Lock
 from .._selectors.choice import selector_opener
 from .._turn.callbacks import new_handle
 from .._turn.turn import Turn
@@ -271,13 +271,13 @@ class LoopThread:
         self.termination._reach(self.jobs.crash)
 
 
-_living_lock = new_lock()
+_living_lock = Lock()
 _living: weakref.WeakSet[LoopThread] = weakref.WeakSet()  # Any thread, holding _living_lock.
 
 
 def _disown_after_fork() -> None:
     global _living_lock
-    _living_lock = new_lock()
+    _living_lock = Lock()
     this_thread.loop = this_thread.group = None
     for loop in _living:
         loop.jobs.disown()

@@ -19,7 +19,7 @@ from .._bridge.future import Milestone
 from .._bridge.waiter import Waiter
 from .._checks import require_seconds
 from .._errors import LoopClosedError
-from .._locks import new_lock
+from .._locks import Lock
 from .._loop.current import this_thread
 from .._loop.event_loop import EventLoop
 from .acceptor import Acceptor
@@ -62,7 +62,7 @@ class Server:
             accepting_loop._turn, listeners, lambda: self._wants_more, self._place, self._fail
         )
         self._ended = Milestone(lambda call: None)
-        self._lock = new_lock()
+        self._lock = Lock()
         # Any thread, holding _lock. The flags change once, and are read without it.
         self._clients: set[Client] = set()
         self._errors: list[BaseException] = []

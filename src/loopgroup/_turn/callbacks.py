@@ -8,7 +8,7 @@ from heapq import heapify, heappop, heappush
 from math import inf
 from typing import Any
 
-from .._locks import new_lock
+from .._locks import Lock
 
 
 class Doorbell:
@@ -28,7 +28,7 @@ class Doorbell:
         self.wakeups = 0
 
     def renew_lock(self) -> None:
-        self.lock = new_lock()
+        self.lock = Lock()
 
     def ring(self) -> None:
         """Call it holding the lock, which keeps the selector from closing meanwhile."""
@@ -232,12 +232,16 @@ class Callbacks:
 
     def post(self, handle: Handle) -> bool:
         """From any thread. False if the loop has closed."""
-        with self.doorbell.lock:
+        lock = self.doorbell.lock
+        lock.acquire_on_read  # noqa: B018 (`with` makes this path a third slower on 3.14)
+        try:
             if self.closed:
                 return False
             self._foreign.append(handle)
             self.has_foreign = True
             self.doorbell.ring()
+        finally:
+            lock.release()
         return True
 
     def admit_foreign(self) -> None:

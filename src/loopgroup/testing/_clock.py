@@ -8,7 +8,7 @@ import anyio
 
 from .._bridge.waiter import Waiter
 from .._checks import require_seconds
-from .._locks import new_lock
+from .._locks import Lock
 from .._turn.clock import Driven
 
 # Real seconds to wait for a loop to go idle. One that is blocked, or never rests, is left
@@ -26,7 +26,7 @@ class ManualClock:
     """
 
     def __init__(self) -> None:
-        self._lock = new_lock()
+        self._lock = Lock()
         # Any thread, holding _lock.
         self._now = 0.0
         self._driven: set[Driven] = set()
