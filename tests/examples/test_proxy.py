@@ -27,7 +27,9 @@ def accept(target):
     return sock
 
 
-def test_a_gigabyte_reaches_a_slow_reader_intact_in_flat_memory():
+def test_a_gigabyte_reaches_a_slow_reader_intact_in_flat_memory(monkeypatch):
+    # Or a free-threaded Python's allocator keeps freed pages for a while, tens of MiB of them.
+    monkeypatch.setenv("MIMALLOC_PURGE_DELAY", "0")
     block = random.Random(0).randbytes(1024 * 1024 - 8)
 
     def produce():
