@@ -27,7 +27,6 @@ class Host:
         self.token = weakref.ref(token)
         self.is_trio = is_trio
         self.thread_id = get_ident()
-        # Reentrant, because a signal handler or a finalizer may post in mid-post.
         self._lock = Lock()
         # Any thread, holding _lock.
         self._due: list[Waiter] = []
