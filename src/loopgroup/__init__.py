@@ -13,10 +13,11 @@ from ._channel.pipeline import HandlerContext, Pipeline
 from ._channel.streams import ByteStream, MessageStream
 from ._errors import DeadlockError, LoopClosedError, PeerError, QueueFullError, WrongThreadError
 from ._group.choosers import least_loaded, round_robin
+from ._group.current import current_group
 from ._group.group import EventLoopGroup
 from ._group.per_loop import PerLoop
 from ._group.task_group import TaskGroup
-from ._loop.current import LoopLocal, current_group, current_loop
+from ._loop.current import LoopLocal, current_loop
 from ._loop.event_loop import EventLoop, LoopStatistics
 from ._loop.rejection import backoff, reject
 from ._loop.thread import LoopState

@@ -8,26 +8,31 @@ import inspect
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import sniffio
 
 from . import _anyio_private
 from ._aio.private import AsyncioLoop
 from ._group.group import EventLoopGroup
-from ._loop.current import this_thread
+from ._loop.this_thread import this_thread
 from ._selectors.choice import SelectorOption, selector_opener
 from ._turn.turn import Turn
+from ._turn.wrong_thread import WrongThreadPolicy
 
 NAME = "loopgroup"
 
 
-def new_event_loop(*, selector: SelectorOption = "auto") -> asyncio.AbstractEventLoop:
+def new_event_loop(
+    *, selector: SelectorOption = "auto", wrong_thread: Literal["warn", "raise"] | None = None
+) -> asyncio.AbstractEventLoop:
     """A complete asyncio loop with loopgroup's turn and transports, and no thread or group.
 
-    Pass this function as the `loop_factory` of `asyncio.Runner`, anyio or uvicorn.
+    Pass this function as the `loop_factory` of `asyncio.Runner`, anyio or uvicorn. The options
+    are those of `EventLoopGroup`.
     """
-    return AsyncioLoop(Turn("loopgroup", selector_opener(selector)))
+    policy = WrongThreadPolicy(wrong_thread)
+    return AsyncioLoop(Turn("loopgroup", selector_opener(selector), wrong_thread=policy))
 
 
 def _split(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -39,10 +44,10 @@ def _split(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
             f"it takes {', '.join(known)}"
         )
     for_group = dict(options)
-    selector = options.get("selector", "auto")
+    for_loop = {name: options[name] for name in ("selector", "wrong_thread") if name in options}
     for_asyncio = {
         "debug": for_group.pop("debug", None),
-        "loop_factory": lambda: new_event_loop(selector=selector),
+        "loop_factory": lambda: new_event_loop(**for_loop),
     }
     return for_asyncio, for_group
 

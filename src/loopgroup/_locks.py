@@ -1,8 +1,8 @@
-"""Locks and blocking waits that hold up under Ctrl-C."""
+"""Locks that hold up under Ctrl-C and fork()."""
 
 import _thread
+import os
 import sys
-import threading
 
 
 class Lock(_thread.RLock):  # type: ignore[misc]
@@ -11,7 +11,8 @@ class Lock(_thread.RLock):  # type: ignore[misc]
     Python looks for signals after each call into C. So a KeyboardInterrupt can come between
     `acquire()` and its `try`, and on 3.14 between a built-in `__enter__` and its block
     (CPython's gh-148874). Either leaves the lock held for good. Python does not look after
-    an attribute is read, or after a Python function returns.
+    an attribute is read, or after a Python function returns. This matters on the two paths
+    that are too hot for `_interrupts.protected`: the turn, and call_soon_threadsafe().
     """
 
     __slots__ = ()
@@ -23,11 +24,13 @@ class Lock(_thread.RLock):  # type: ignore[misc]
         def __enter__(self) -> bool:  # type: ignore[override]
             return self.acquire_on_read  # type: ignore[no-any-return]
 
+    def renew(self) -> None:
+        """In a forked child, where the thread that may have held it is gone."""
+        self._at_fork_reinit()  # type: ignore[attr-defined]
 
-def longest_wait() -> float:
-    """How long this thread may block at a time.
 
-    A signal that lands just before the main thread sleeps on a lock does not wake it. A
-    free-threaded lock yields the CPU before it sleeps, so under load that is common.
-    """
-    return 0.1 if threading.current_thread() is threading.main_thread() else threading.TIMEOUT_MAX
+def global_lock() -> Lock:
+    """A module's lock, which a forked child gets afresh."""
+    lock = Lock()
+    os.register_at_fork(after_in_child=lock.renew)
+    return lock

@@ -9,7 +9,8 @@ import sniffio
 
 from ._backend import NAME
 from ._group.group import EventLoopGroup
-from ._loop.current import this_thread
+from ._loop.event_loop import thread_of
+from ._loop.this_thread import this_thread
 from ._turn.job import TimedJob
 from ._turn.jobs import JobQueue
 
@@ -36,9 +37,9 @@ def pytest_runtest_call(item: pytest.Item) -> None:
 def _count_scheduled(jobs: JobQueue) -> int:
     """A periodic job has no timer while it runs, and a shutdown stops it without a word."""
     with jobs.lock:
-        return jobs.timers.live + sum(
+        return len(jobs.timers) + sum(
             isinstance(job, TimedJob) and bool(job.period) and not job.stop_requested
-            for job in jobs._unfinished
+            for job in jobs.unfinished_jobs()
         )
 
 
@@ -49,29 +50,30 @@ def loop_group(request: pytest.FixtureRequest) -> Iterator[EventLoopGroup]:
     Parametrize it indirectly with a dict to pass `EventLoopGroup` other options.
     """
     group = EventLoopGroup(**{"loops": 2, **getattr(request, "param", {})})
+    threads = [thread_of(loop) for loop in group.loops]
     problems: list[str] = []
 
     def note(_loop: object, context: dict[str, Any]) -> None:
         problems.append(f"an error went unseen: {context['message']}: {context.get('exception')!r}")
 
-    for thread in group._threads:
+    for thread in threads:
         thread.aio.set_exception_handler(note)
     yield group
 
-    if scheduled := sum(_count_scheduled(thread.jobs) for thread in group._threads):
+    if scheduled := sum(_count_scheduled(thread.jobs) for thread in threads):
         problems.append(f"{scheduled} scheduled job(s) were left pending: cancel or await them")
     group.shutdown_gracefully(0, _GRACE)
     group.shutdown()
     gc.collect()  # Futures and tasks that were dropped report their failures now.
-    for thread in group._threads:
-        if thread.jobs.cut_short or thread.teardown.cancelled_tasks:
+    for thread in threads:
+        if thread.jobs.lifecycle.cut_work_short or thread.teardown.cancelled_tasks:
             problems.append(f"work was left running on {thread.name}: cancel or await it")
-        if thread.jobs.crash is not None:
-            problems.append(f"{thread.name} crashed: {thread.jobs.crash!r}")
+        if thread.jobs.lifecycle.crash is not None:
+            problems.append(f"{thread.name} crashed: {thread.jobs.lifecycle.crash!r}")
         problems += [
-            f"an error went unseen: a future failed with {future.exception()!r}"
-            for future in list(thread.jobs.failed_futures)
-            if future._failure is not None and not future._failure.seen
+            f"an error went unseen: a future failed with {failure.error!r}"
+            for failure in list(thread.jobs.failures)
+            if not failure.seen
         ]
     if problems:
         pytest.fail("loop_group: " + "\n".join(problems), pytrace=False)

@@ -1,7 +1,7 @@
-"""Every private name of asyncio's that loopgroup relies on.
+"""The asyncio loop, and the private names of asyncio's that its scheduling relies on.
 
 The stock selector loop keeps DNS, servers, datagrams, pipes, subprocesses and signals.
-These overrides give its turn, scheduling and stream transports to a Turn.
+These overrides give its turn and its scheduling to a Turn.
 """
 
 from __future__ import annotations
@@ -9,83 +9,23 @@ from __future__ import annotations
 import asyncio
 import logging
 import selectors
-import socket
-import sys
+import threading
 import time
-from asyncio import base_events, sslproto, trsock
+from asyncio import base_events
 from contextvars import Context, copy_context
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .._channel.connection import Connection
-from .._channel.opening import open_connection
-from .._channel.tls import TlsLayer
 from .._errors import logger
 from .._selectors.contract import READ, WRITE
-from .._turn.callbacks import Handle, new_handle
+from .._turn.callbacks import Handle, Runnable, new_handle
+from .._turn.job import Job
 from .._turn.poller import Poller
 from .._turn.turn import Turn
-from .transport import SocketTransport
-
-if TYPE_CHECKING:  # The stubs leave out the private names.
-    _StockLoop: Any
-    _FlowControl: Any
-    _SENDFILE: Any
-else:
-    from asyncio import SelectorEventLoop as _StockLoop
-    from asyncio.constants import _SendfileMode as _SENDFILE
-    from asyncio.transports import _FlowControlMixin as _FlowControl
+from .transports import TransportLoop
 
 _SCHEDULING = ("call_soon", "call_soon_threadsafe", "call_later", "call_at")
+_WATCHERS = {READ: "reader", WRITE: "writer"}
 _stock_logger = logging.getLogger("asyncio")
-
-
-class _Transport(SocketTransport, _FlowControl):  # type: ignore[misc]
-    """Adds what the stock loop's start_tls() and sendfile() look for."""
-
-    _start_tls_compatible = True
-
-    @property
-    def _sendfile_compatible(self) -> Any:
-        return _SENDFILE.TRY_NATIVE if self._sink is self._connection else _SENDFILE.FALLBACK
-
-    @property
-    def _sock(self) -> Any:
-        return self._connection.sock
-
-    @property
-    def _sock_fd(self) -> int:
-        return self._connection.fd
-
-    @property
-    def _protocol_paused(self) -> bool:
-        return not self._connection.writable
-
-    @property
-    def _loop(self) -> Any:
-        return self._face.loop
-
-    def _force_close(self, error: BaseException | None) -> None:
-        self._connection.fail(error)
-
-    def _make_empty_waiter(self) -> asyncio.Future[None]:
-        connection = self._connection
-        empty: asyncio.Future[None] = self._loop.create_future()
-
-        def hand_over() -> None:
-            if empty.done():
-                return
-            if connection.closed:
-                empty.set_exception(ConnectionError("Connection is closed by peer"))
-            else:
-                connection.step_aside()
-                empty.set_result(None)
-
-        self._face.write_refusal = "unable to write; sendfile is in progress"
-        connection.when_drained(hand_over)
-        return empty
-
-    def _reset_empty_waiter(self) -> None:
-        self._face.write_refusal = None
 
 
 class _SelectorStandIn:
@@ -102,7 +42,7 @@ class _SelectorStandIn:
 
 
 class _ReadyStandIn:
-    """What stock code expects at `loop._ready`. Signals and debug mode add handles here."""
+    """What stock code expects at `loop._ready`. Signals, and in debug mode threads, add here."""
 
     def __init__(self, loop: AsyncioLoop) -> None:
         self._loop = loop
@@ -133,11 +73,13 @@ class _ReadinessHandle(Handle):
         self.args = ()
 
 
-class AsyncioLoop(_StockLoop):  # type: ignore[misc]
+class AsyncioLoop(TransportLoop):
     """A complete asyncio loop whose turn is loopgroup's."""
 
     def __init__(self, turn: Turn) -> None:
         self.turn = turn
+        self._current_handle: asyncio.Handle | None = None
+        self._last_stock_handle: asyncio.Handle | None = None  # To name a slow step by.
         self.time = turn.now
         # One turn a call: Python runs signal handlers between calls, even if the turn is
         # compiled and calls no Python code.
@@ -154,11 +96,18 @@ class AsyncioLoop(_StockLoop):  # type: ignore[misc]
     # ---- The turn ----
 
     def run_forever(self) -> None:
-        if not self.is_running():
-            self.turn.begin(stopping=self._stopping)
-        super().run_forever()
+        self._check_closed()
+        self._check_running()
+        self.turn.begin(stopping=self._stopping)
+        self.turn.callbacks.thread_id = threading.get_ident()
+        try:
+            super().run_forever()
+        finally:
+            self.turn.callbacks.thread_id = 0
 
     def stop(self) -> None:
+        if self.turn.callbacks.is_foreign():
+            return self.turn.callbacks.hand_over("loop.stop()", self.stop)
         super().stop()
         self.turn.stopping = True
 
@@ -169,7 +118,7 @@ class AsyncioLoop(_StockLoop):  # type: ignore[misc]
             self.turn.close()
 
     def disown(self) -> None:
-        """In a forked child. The epoll set is shared, so closing would deafen the parent."""
+        """In a forked child. The epoll set is shared, so closing would cut the parent off."""
         self._closed = True
 
     # ---- Scheduling ----
@@ -177,6 +126,8 @@ class AsyncioLoop(_StockLoop):  # type: ignore[misc]
     def set_debug(self, enabled: bool) -> None:
         super().set_debug(enabled)
         self.get_debug = bool(enabled).__bool__  # Every new future asks.
+        self.turn.callbacks.is_strict = enabled
+        self.turn.debug_runner = self._run_timed if enabled else None
         # Bound to the instance, the turn's own methods are reached with no frame between.
         # Debug mode falls back to the class: stock checks, handles and tracebacks.
         for name in _SCHEDULING:
@@ -185,14 +136,20 @@ class AsyncioLoop(_StockLoop):  # type: ignore[misc]
             else:
                 setattr(self, name, getattr(self.turn.callbacks, name))
 
+    def call_soon(
+        self, callback: Any, *args: Any, context: Context | None = None
+    ) -> asyncio.Handle:
+        stock = self._stock_handle("call_soon", callback, args, context)
+        # With the same arguments, by which a future's callback can be told.
+        self.turn.callbacks.call_soon(
+            lambda *_: self._run_stock_handle(stock), *args, context=Context()
+        )
+        return stock
+
     def call_at(
         self, when: float, callback: Any, *args: Any, context: Context | None = None
     ) -> Handle:
-        self._check_closed()
-        if self._debug:
-            self._check_thread()
-            self._check_callback(callback, "call_at")
-        stock = asyncio.Handle(callback, args, self, context)
+        stock = self._stock_handle("call_at", callback, args, context)
         return self.turn.callbacks.call_at(when, self._run_stock_handle, stock, context=Context())
 
     def call_later(
@@ -200,20 +157,41 @@ class AsyncioLoop(_StockLoop):  # type: ignore[misc]
     ) -> Handle:
         return self.call_at(self.time() + delay, callback, *args, context=context)
 
+    def _stock_handle(
+        self, method: str, callback: Any, args: tuple[Any, ...], context: Context | None
+    ) -> asyncio.Handle:
+        self._check_closed()
+        if self._debug:
+            self._check_callback(callback, method)
+        handle: Any = asyncio.Handle(callback, args, self, context)
+        if handle._source_traceback:
+            del handle._source_traceback[-2:]  # Our own frames.
+        return handle  # type: ignore[no-any-return]
+
     def _run_stock_handle(self, handle: asyncio.Handle) -> None:
-        if handle.cancelled():
-            return
-        self._current_handle: asyncio.Handle | None = handle
+        if not handle.cancelled():
+            self._current_handle = handle
+            self._last_stock_handle = handle if self._debug else None
+            try:
+                handle._run()
+            finally:
+                self._current_handle = None
+                del handle  # A traceback may keep this frame, and would form a cycle with its task.
+
+    def _run_timed(self, step: Runnable) -> None:
+        self._last_stock_handle = None
         began = time.monotonic()
         try:
-            handle._run()
+            step.run()
+            took = time.monotonic() - began
+            # A job is no callback of asyncio's: `blocked_after` is what watches those.
+            if took >= self.slow_callback_duration and not isinstance(step, Job):
+                stock = self._last_stock_handle
+                culprit = base_events._format_handle(stock) if stock else repr(step)
+                _stock_logger.warning("Executing %s took %.3f seconds", culprit, took)
         finally:
-            self._current_handle = None
-        took = time.monotonic() - began
-        if self._debug and took >= self.slow_callback_duration:
-            culprit = base_events._format_handle(handle)  # type: ignore[attr-defined]
-            _stock_logger.warning("Executing %s took %.3f seconds", culprit, took)
-        del handle  # A traceback may keep this frame, and would form a cycle with its task.
+            self._last_stock_handle = stock = None
+            del step
 
     def default_exception_handler(self, context: dict[str, Any]) -> None:
         if self.turn.handle is None:
@@ -242,69 +220,23 @@ class AsyncioLoop(_StockLoop):  # type: ignore[misc]
         return self._watch(fd, WRITE, _ReadinessHandle(callback, args, context))
 
     def _remove_reader(self, fd: Any) -> bool:
-        return not self.is_closed() and self.turn.poller.remove_callback(fd, READ)
+        return self._unwatch(fd, READ)
 
     def _remove_writer(self, fd: Any) -> bool:
-        return not self.is_closed() and self.turn.poller.remove_callback(fd, WRITE)
+        return self._unwatch(fd, WRITE)
 
     def _watch(self, fd: Any, direction: int, handle: Handle) -> Handle:
         self._check_closed()
-        self.turn.poller.add_callback(fd, direction, handle)
+        if self.turn.callbacks.is_foreign():
+            call = f"loop.add_{_WATCHERS[direction]}()"
+            self.turn.callbacks.hand_over(call, self._watch, fd, direction, handle)
+        else:
+            self.turn.poller.add_callback(fd, direction, handle)
         return handle
 
-    # ---- Transports ----
-
-    def make_transport(
-        self,
-        connection: Connection,
-        protocol: asyncio.BaseProtocol,
-        tls: TlsLayer | None = None,
-        extra: dict[str, Any] | None = None,
-        context: Context | None = None,
-    ) -> SocketTransport:
-        extra = {**(extra or {}), "socket": trsock.TransportSocket(connection.sock)}
-        context = copy_context() if context is None else context
-        transport = _Transport(self, connection, protocol, context, extra, tls)
-        self._transports[connection.fd] = transport
-        return transport
-
-    def _make_socket_transport(
-        self,
-        sock: socket.socket,
-        protocol: asyncio.BaseProtocol,
-        waiter: asyncio.Future[None] | None = None,
-        *,
-        extra: dict[str, Any] | None = None,
-        server: Any = None,
-        context: Context | None = None,
-    ) -> SocketTransport:
-        self._ensure_fd_no_transport(sock)
-        connection = open_connection(self.turn, sock)
-        transport = self.make_transport(connection, protocol, None, extra, context)
-        if server is not None:
-            identity = (transport,) if sys.version_info >= (3, 13) else ()
-            transport.watch(lambda: server._detach(*identity))
-            try:
-                server._attach(*identity)
-            except BaseException:  # The server closed while this was being accepted.
-                self.turn.connections.discard(connection)
-                sock.close()
-                raise
-        transport.start(waiter)
-        return transport
-
-    def _make_ssl_transport(
-        self,
-        rawsock: socket.socket,
-        protocol: asyncio.BaseProtocol,
-        sslcontext: Any,
-        waiter: Any = None,
-        *,
-        extra: dict[str, Any] | None = None,
-        server: Any = None,
-        context: Context | None = None,
-        **options: Any,
-    ) -> Any:
-        tls: Any = sslproto.SSLProtocol(self, protocol, sslcontext, waiter, **options)
-        self._make_socket_transport(rawsock, tls, extra=extra, server=server, context=context)
-        return tls._app_transport
+    def _unwatch(self, fd: Any, direction: int) -> bool:
+        if self.turn.callbacks.is_foreign():
+            call = f"loop.remove_{_WATCHERS[direction]}()"
+            self.turn.callbacks.hand_over(call, self._unwatch, fd, direction)
+            return True  # Only the owner could tell.
+        return not self.is_closed() and self.turn.poller.remove_callback(fd, direction)

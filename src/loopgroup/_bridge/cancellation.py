@@ -16,6 +16,7 @@ import outcome
 import trio
 
 from .._anyio_private import is_scope_cancellation
+from .._interrupts import protected
 from .waiter import Waiter, in_trio
 
 # How work ended. None means that it was cancelled.
@@ -73,7 +74,7 @@ def _one_time_part(error: BaseException, requests_before: int) -> BaseException 
     return asyncio.CancelledError() if cancel_requests() > requests_before + 1 else None
 
 
-@trio.lowlevel.enable_ki_protection
+@protected
 async def wait_regardless(waiter: Waiter, cause: BaseException | None) -> BaseException | None:
     """Wait out the clean-up that `cause` began. Return any one-time cancellation met."""
     held: BaseException | None = None
@@ -132,7 +133,7 @@ def arm_again(held: BaseException, error: BaseException) -> None:
     task.get_loop().call_soon(cancel_unless_withdrawn)
 
 
-@trio.lowlevel.enable_ki_protection
+@protected
 async def wait_for(
     work: Work,
     waiter: Waiter,
@@ -179,7 +180,7 @@ async def wait_for(
     return ending.unwrap()
 
 
-@trio.lowlevel.enable_ki_protection
+@protected
 async def leave_block(
     waiter: Waiter,
     error: BaseException | None,

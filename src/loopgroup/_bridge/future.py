@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import concurrent.futures
-import contextlib
-import math
-import time
+import os
 from collections.abc import Callable, Generator
 from typing import Any, Protocol, Self, TypeVar
 
 import outcome
 
 from .._errors import LoopClosedError
-from .._locks import Lock, longest_wait
+from .._interrupts import call_back, protected
 from .cancellation import Ending, wait_for
+from .parking_lot import ParkingLot
 from .waiter import Waiter, checkpoint
 
 T = TypeVar("T")
+
+_process = os.getpid()  # Only fork() changes it.
 
 
 class Source(Protocol):
@@ -30,17 +31,20 @@ class Source(Protocol):
 
     def refuse_deadlock(self, call: str) -> None: ...
 
-    def note_failure(self, future: Future[Any]) -> None: ...
+    def note_failure(self, failure: Failure) -> None: ...
 
     def report_unseen(self, error: BaseException) -> None: ...
 
 
-class _Executes(Protocol):
-    def _execute_unbounded(self, fn: Callable[..., object], *args: Any) -> None: ...
+class CallbackRunner:
+    """What `add_done_callback` takes as its `loop`."""
+
+    def __init__(self, queue_callback: Callable[[Callable[[Any], object], object], None]) -> None:
+        self._queue_callback = queue_callback
 
 
-class _Failure:
-    """Reports its error when it is collected, unless somebody looked.
+class Failure:
+    """Reports a future's error when it is collected, unless somebody looked.
 
     The future itself has no finalizer, because a Ctrl-C that lands in one is lost.
     """
@@ -63,52 +67,56 @@ class Future(concurrent.futures.Future[T]):
     """
 
     # The base class stays "pending" until the work has ended, because it cannot go from
-    # "running" to "cancelled".
+    # "running" to "cancelled". Its state changes once, after its result, so looking takes
+    # no lock: one that a Ctrl-C could leave held, or that fork() could have caught held.
 
     def __init__(self, source: Source) -> None:
         super().__init__()
         self._source = source
-        self._waiter_lock = Lock()
-        # Any thread, holding _waiter_lock.
-        self._task_waiters: set[Waiter] | None = set()
+        self._process = _process
+        self._threads = ParkingLot()
+        self._tasks = ParkingLot()
         # Set once, by the settling thread, before the future is done.
-        self._failure: _Failure | None = None
+        self._failure: Failure | None = None
+
+    def done(self) -> bool:
+        return self._state != "PENDING"
+
+    def cancelled(self) -> bool:
+        return self._state.startswith("CANCELLED")
+
+    def running(self) -> bool:
+        return not self.done() and self._source.is_running()
 
     def cancel(self) -> bool:
         """Withdraw the work if it is not running. True only if nothing runs and nothing will."""
-        return self._source.withdraw() or self.cancelled()
+        return (self._is_pending() and self._source.withdraw()) or self.cancelled()
 
     def request_cancel(self) -> None:
         """Like `cancel()`, but also stop running async or periodic work.
 
         `cancelled()` turns true once that work has cleaned up.
         """
-        self._source.request_cancel()
-
-    def running(self) -> bool:
-        return not self.done() and self._source.is_running()
+        if self._is_pending():
+            self._source.request_cancel()
 
     def result(self, timeout: float | None = None) -> T:
         """Block for the result. Raises `DeadlockError` on a loop that it would wait for."""
-        self._block("result()", timeout)
+        error = self._error("result()", timeout)
+        if error is None:
+            return self._result  # type: ignore[return-value]
         try:
-            return super().result(0)
-        except BaseException as error:
-            if self._failure is not None and error is self._failure.error:
-                self._mark_seen()
-            raise
+            raise error
         finally:
-            del self  # The traceback holds this frame; the future holds the traceback.
+            del self, error  # The traceback holds this frame; the error holds the traceback.
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         """Block for the failure. Raises `DeadlockError` on a loop that it would wait for."""
-        self._block("exception()", timeout)
-        error = super().exception(0)
-        self._mark_seen()
-        return error
+        return self._error("exception()", timeout)
 
+    @protected
     def add_done_callback(
-        self, fn: Callable[[Self], object], *, loop: _Executes | None = None
+        self, fn: Callable[[Self], object], *, loop: CallbackRunner | None = None
     ) -> None:
         """Call `fn(future)` when it is done, on `loop` if one is given.
 
@@ -118,78 +126,87 @@ class Future(concurrent.futures.Future[T]):
         def call(future: Any) -> None:
             if loop is not None:
                 try:
-                    return loop._execute_unbounded(fn, future)
+                    return loop._queue_callback(fn, future)
                 except LoopClosedError:
                     pass
-            fn(future)
+            call_back(fn, future)
 
-        super().add_done_callback(call)
+        if self._process != _process and not self._is_pending():
+            call(self)
+        else:
+            super().add_done_callback(call)
 
+    @protected
     async def wait(self) -> None:
         """Wait until it is done. Cancelling this ends only the wait."""
-        waiter = Waiter()
-        if not self._subscribe(waiter):
-            await checkpoint()
-            return
-        try:
-            await waiter.wait()
-        finally:
-            with self._waiter_lock:
-                if self._task_waiters is not None:
-                    self._task_waiters.discard(waiter)
+        await (self._tasks.wait(self._subscribe()) if self._is_pending() else checkpoint())
 
     def __await__(self) -> Generator[Any, None, T]:
-        waiter = Waiter()
-        if not self._subscribe(waiter):
-            waiter.resume()
-        return wait_for(_Awaited(self), waiter).__await__()
+        return self._outcome().__await__()
 
+    @protected
     def __repr__(self) -> str:
         return super().__repr__().replace("pending", "running" if self.running() else "pending", 1)
 
-    def _mark_seen(self) -> None:
+    @protected
+    async def _outcome(self) -> T:
+        if self._is_pending():
+            waiter = self._subscribe()
+        else:
+            waiter = Waiter()
+            waiter.resume()
+        result: T = await wait_for(_Awaited(self), waiter)
+        return result
+
+    def _is_pending(self) -> bool:
+        if self.done():
+            return False
+        if self._process != _process:
+            raise LoopClosedError(
+                "this future was made before fork(), and its work lives in the parent: "
+                "open a new EventLoopGroup in the child"
+            )
+        return True
+
+    def _error(self, call: str, timeout: float | None) -> BaseException | None:
+        if self._is_pending():
+            self._block(call, timeout)
+        if not self.done():
+            raise TimeoutError
+        if self.cancelled():
+            raise concurrent.futures.CancelledError
         if self._failure is not None:
             self._failure.seen = True
+        return self._exception
 
-    def _refuse_deadlock(self, call: str) -> None:
-        if not self.done():
-            self._source.refuse_deadlock(call)
-
+    @protected
     def _block(self, call: str, timeout: float | None) -> None:
-        self._refuse_deadlock(call)
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        while not self.done() and (left := deadline - time.monotonic()) > 0:
-            with contextlib.suppress(TimeoutError, concurrent.futures.CancelledError):
-                super().exception(min(left, longest_wait()))
-
-    def _subscribe(self, waiter: Waiter) -> bool:
-        with self._waiter_lock:
-            if self._task_waiters is None:
-                return False
-            self._task_waiters.add(waiter)
-            return True
-
-    def _settle(self, ending: Ending) -> None:
+        self._source.refuse_deadlock(call)
+        waiter = self._threads.enter_thread()
         try:
-            if ending is None:
-                super().cancel()
-                # Only this tells concurrent.futures.wait() and as_completed().
-                self.set_running_or_notify_cancel()
-            elif isinstance(ending, outcome.Error):
-                self._failure = _Failure(self._source, ending.error)
-                self._source.note_failure(self)
-                self.set_exception(ending.error)
-            else:
-                self.set_result(ending.value)
-        finally:  # The base class lets a done callback's BaseException through.
-            with self._waiter_lock:
-                waiters, self._task_waiters = self._task_waiters, None
-            for waiter in waiters or ():
-                waiter.wake()
+            if not self.done():  # Looked at after entering, so settling cannot slip between.
+                waiter.block(timeout)
+        finally:
+            self._threads.leave(waiter)
+
+    @protected
+    def _subscribe(self) -> Waiter:
+        waiter = self._tasks.enter()
+        if self.done():
+            self._tasks.unpark_all()
+        return waiter
+
+    def _invoke_callbacks(self) -> None:
+        self._threads.unpark_all()  # First, as the base class wakes its own.
+        try:
+            super()._invoke_callbacks()  # type: ignore[misc]
+        finally:  # It lets a done callback's BaseException through.
+            self._tasks.unpark_all()
 
     def _get_snapshot(self) -> Any:
         # Since Python 3.15, asyncio.wrap_future() reads the failure through this.
-        self._mark_seen()
+        if self._failure is not None:
+            self._failure.seen = True
         return super()._get_snapshot()  # type: ignore[misc]
 
 
@@ -199,6 +216,26 @@ class ScheduledFuture(Future[T]):
     Periodic work ends only by failing or being cancelled. `cancel()` during a run
     returns false, and still stops the repetition.
     """
+
+
+def settle(future: Future[Any], ending: Ending) -> None:
+    if ending is None:
+        try:
+            concurrent.futures.Future.cancel(future)
+        finally:  # Only this tells concurrent.futures.wait() and as_completed().
+            future.set_running_or_notify_cancel()
+    elif isinstance(ending, outcome.Error):
+        future._failure = Failure(future._source, ending.error)
+        future._source.note_failure(future._failure)
+        future.set_exception(ending.error)
+    else:
+        future.set_result(ending.value)
+
+
+def refuse_deadlock(future: Future[Any], call: str) -> None:
+    """Raise if this thread must not block on `future`."""
+    if future._is_pending():
+        future._source.refuse_deadlock(call)
 
 
 class _Awaited:
@@ -215,8 +252,8 @@ class _Awaited:
         return outcome.Value(self._future.result()) if error is None else outcome.Error(error)
 
 
-class _Inevitable:
-    def __init__(self, refuse_deadlock: Callable[[str], None]) -> None:
+class _Uncancellable:
+    def __init__(self, refuse_deadlock: Callable[[str], None] | None) -> None:
         self._refuse_deadlock = refuse_deadlock
 
     def withdraw(self) -> bool:
@@ -229,24 +266,41 @@ class _Inevitable:
         return False
 
     def refuse_deadlock(self, call: str) -> None:
-        self._refuse_deadlock(call)
+        if self._refuse_deadlock is not None:
+            self._refuse_deadlock(call)
 
-    def note_failure(self, future: Future[Any]) -> None:
+    def note_failure(self, failure: Failure) -> None:
         pass
 
     def report_unseen(self, error: BaseException) -> None:
         pass  # A crash is logged where it happens.
 
 
-class Milestone(Future[None]):
-    """A termination or close future: nobody can cancel it, and awaiting only observes."""
-
-    def __init__(self, refuse_deadlock: Callable[[str], None]) -> None:
-        super().__init__(_Inevitable(refuse_deadlock))
-
-    def __await__(self) -> Generator[Any, None, None]:
-        yield from self.wait().__await__()
+class _ObservedFuture(Future[None]):
+    @protected
+    async def _outcome(self) -> None:
+        await self.wait()
         return self.result()
 
-    def _reach(self, error: BaseException | None = None) -> None:
-        self._settle(outcome.Value(None) if error is None else outcome.Error(error))
+
+class Promise:
+    """The settling end of a termination or close future, which awaiting only observes."""
+
+    __slots__ = ("future",)
+
+    def __init__(self, refuse_deadlock: Callable[[str], None] | None = None) -> None:
+        self.future: Future[None] = _ObservedFuture(_Uncancellable(refuse_deadlock))
+
+    def succeed(self) -> None:
+        settle(self.future, outcome.Value(None))
+
+    def fail(self, error: BaseException) -> None:
+        settle(self.future, outcome.Error(error))
+
+
+def _note_fork() -> None:
+    global _process
+    _process = os.getpid()
+
+
+os.register_at_fork(after_in_child=_note_fork)

@@ -22,7 +22,13 @@ cpdef checkpoint()
 cdef class Waiter:
     cdef Host _host
     cdef object _parked
+    cdef Waiter ahead, behind
+    cdef int place
     cdef readonly bint woken
     cpdef wait(self)
     cpdef wake_from(self, unsigned long loop_thread_id)
     cpdef resume(self)
+
+cdef class ThreadWaiter(Waiter):
+    cdef object _signal
+    cpdef wake_from(self, unsigned long loop_thread_id)

@@ -1,19 +1,22 @@
-"""Park a trio or asyncio task until any thread wakes it."""
+"""Suspend a trio task, an asyncio task or a thread, until any thread wakes it."""
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from asyncio import Future, InvalidStateError, _get_running_loop, get_running_loop
 from collections.abc import Awaitable
 from contextvars import Context
 from threading import get_ident
+from time import monotonic
 from typing import Any
 
 from sniffio import thread_local as running_library
 from trio.lowlevel import Abort, current_task, current_trio_token, reschedule, wait_task_rescheduled
 from trio.lowlevel import checkpoint as trio_checkpoint
 
+from .._interrupts import interruptibly, longest_wait
 from .._locks import Lock
 
 
@@ -112,7 +115,12 @@ def checkpoint() -> Awaitable[None]:
 class Waiter:
     """A one-shot signal to the task that made it. A cancelled wait may be repeated."""
 
-    __slots__ = ("_host", "_parked", "woken")
+    __slots__ = ("_host", "_parked", "ahead", "behind", "place", "woken")
+
+    # Those of the ParkingLot that it has entered, under that lot's lock.
+    ahead: Waiter | None
+    behind: Waiter | None
+    place: int
 
     def __init__(self) -> None:
         self._host = _current_host()
@@ -159,3 +167,27 @@ class Waiter:
     def _abort(self, _raise_cancel: object) -> Abort:
         self._parked = None
         return Abort.SUCCEEDED
+
+
+class ThreadWaiter(Waiter):
+    """A waiter that blocks its thread. Only one thread may wake it, once."""
+
+    __slots__ = ("_signal",)
+
+    def __init__(self) -> None:
+        self._signal = threading.Lock()
+        self._signal.acquire()
+
+    def block(self, timeout: float | None = None) -> bool:
+        """False if the time ran out. Signal handlers run meanwhile, and may raise."""
+        deadline = math.inf if timeout is None else monotonic() + timeout
+        while (left := deadline - monotonic()) > 0:
+            if interruptibly(self._signal.acquire, True, min(left, longest_wait())):
+                return True
+        return False
+
+    def wake(self, _cause: object = None) -> None:
+        self._signal.release()
+
+    def wake_from(self, loop_thread_id: int) -> None:
+        self._signal.release()

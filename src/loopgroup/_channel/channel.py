@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import socket
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .._bridge.future import Future, Milestone
+from .._bridge.future import Future, Promise
 from .._bridge.waiter import Waiter, checkpoint
 from .._checks import require_seconds
 from .._errors import PeerError, logger
-from .._locks import Lock
+from .._locks import global_lock
+from .._turn.executor import EventExecutor
 from . import claims, handover, sockets
 from .blame import Service, output_error
 from .connection import BY_FULL_INBOX, BY_SETUP, BY_USER, Connection
@@ -25,10 +26,7 @@ from .pipeline import Pipeline
 from .streams import ByteStream, DatagramStream, MessageStream
 from .tls import TlsLayer
 
-if TYPE_CHECKING:
-    from .._loop.event_loop import EventLoop
-
-_serial_lock = Lock()
+_serial_lock = global_lock()
 _serials = itertools.count(1)  # Any thread, holding _serial_lock.
 
 
@@ -70,7 +68,7 @@ class Channel(Mailbox):
         self._senders: list[Waiter] | None = None
         self._inbox: Inbox | None = None
         self._stream: ByteStream | MessageStream | None = None
-        self._close_future: Milestone | None = None
+        self._close_future: Promise | None = None
         self._saw_eof = False  # A clean one. Under TLS, the socket's own may be a truncation.
         self._is_closed = False
         self._close_requested = False
@@ -84,8 +82,8 @@ class Channel(Mailbox):
     # ---- Any thread ----
 
     @property
-    def loop(self) -> EventLoop:
-        loop: EventLoop = self._turn.handle
+    def loop(self) -> EventExecutor:
+        loop: EventExecutor = self._turn.handle
         return loop
 
     @property
@@ -123,14 +121,14 @@ class Channel(Mailbox):
         with self._lock:
             future = self._close_future
             if future is not None:
-                return future
-            future = self._close_future = Milestone(self._refuse_deadlock)
+                return future.future
+            future = self._close_future = Promise(self._refuse_deadlock)
             if self._is_closed:
-                future._reach()
-                return future
+                future.succeed()
+                return future.future
         if self._stream is None and not self._connection.closing:
             self._post(self._reconsider_eof)
-        return future
+        return future.future
 
     def write(self, message: Any) -> None:
         """Pass a message down the pipeline. Nothing is sent until a flush.
@@ -192,7 +190,7 @@ class Channel(Mailbox):
             with self._lock:
                 self._drain_waiters = [w for w in self._drain_waiters if w is not waiter]
 
-    async def move_to(self, loop: EventLoop) -> None:
+    async def move_to(self, loop: EventExecutor) -> None:
         """Carry the channel, its handlers and its buffered bytes to another loop.
 
         Handlers see `channel_unregistered` here and `channel_registered` there. A task
@@ -420,4 +418,4 @@ class Channel(Mailbox):
         if service is not None:
             service.connection_ended()
         if future is not None:
-            future._reach()
+            future.succeed()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from .._bridge.future import Future, Milestone
+from .._bridge.future import Future, Promise, refuse_deadlock
 from .._checks import require_count, require_seconds
 from .._errors import PeerError
 from .._locks import Lock
@@ -92,9 +92,9 @@ class ChannelGroup:
         closing = [channel.close(timeout) for channel in self]
         remaining = len(closing) + 1  # Any thread, holding _lock.
 
-        def refuse_deadlock(call: str) -> None:
+        def refuse_any_deadlock(call: str) -> None:
             for future in closing:
-                future._refuse_deadlock(call)
+                refuse_deadlock(future, call)
 
         def count_down(_closed: object) -> None:
             nonlocal remaining
@@ -102,10 +102,10 @@ class ChannelGroup:
                 remaining -= 1
                 if remaining:
                     return
-            all_closed._reach()
+            all_closed.succeed()
 
-        all_closed = Milestone(refuse_deadlock)
+        all_closed = Promise(refuse_any_deadlock)
         for future in closing:
             future.add_done_callback(count_down)
         count_down(None)
-        return all_closed
+        return all_closed.future

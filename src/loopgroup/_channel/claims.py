@@ -3,9 +3,9 @@
 import socket
 import ssl
 
-from .._locks import Lock
+from .._locks import global_lock
 
-_lock = Lock()
+_lock = global_lock()
 # Any thread, holding _lock.
 _owners: dict[int, socket.socket] = {}
 

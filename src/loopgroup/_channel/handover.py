@@ -13,6 +13,7 @@ import outcome
 from .._bridge.cancellation import Ending, wait_for
 from .._bridge.waiter import Waiter
 from .._errors import LoopClosedError
+from .._turn.executor import EventExecutor, turn_of
 from .._turn.turn import Turn
 from .blame import closed_error
 from .handler import ChannelHandler
@@ -20,7 +21,6 @@ from .inbox import NOTHING
 from .streams import MessageStream
 
 if TYPE_CHECKING:
-    from .._loop.event_loop import EventLoop
     from .channel import Channel
 
 
@@ -55,11 +55,10 @@ def _require_open(channel: Channel) -> None:
         raise closed_error(channel)
 
 
-async def move(channel: Channel, loop: EventLoop) -> None:
-    target = getattr(loop, "_turn", None)
-    if not isinstance(target, Turn):
+async def move(channel: Channel, loop: EventExecutor) -> None:
+    if not isinstance(loop, EventExecutor):
         raise TypeError(f"move_to() takes an EventLoop, such as group.next(), not {loop!r}")
-    handover = _Handover(channel)
+    target, handover = turn_of(loop), _Handover(channel)
     connection, pipeline = channel._connection, channel._pipeline
 
     def leave() -> None:
@@ -72,12 +71,12 @@ async def move(channel: Channel, loop: EventLoop) -> None:
             # Under the target's lock, so that it cannot end between admitting the channel
             # and hearing of it.
             with channel._lock, target.jobs.lock:
-                if not target.jobs.open_door(awaited=True):
+                if not target.jobs.admit(awaited=True):
                     raise LoopClosedError(f"{target.name} is shutting down")
                 connection.leave_loop()
                 pipeline._thread_id = 0
                 channel._turn = target
-                target.jobs.run_errand(arrive, target)
+                target.jobs.post(arrive, target)
         except Exception as error:
             pipeline._head.fire_channel_registered()
             handover.end(outcome.Error(error).unwrap)

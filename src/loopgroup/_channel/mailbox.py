@@ -38,7 +38,7 @@ class Mailbox:
             if self._errands is None:
                 self._errands = deque()
             self._errands.append((fn, args))
-            if self._turn.jobs.run_errand(self._run_errand):
+            if self._turn.jobs.post(self._run_errand):
                 return True
             self._errands.pop()
             return False

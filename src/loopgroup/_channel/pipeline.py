@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from .._errors import WrongThreadError
-from .._locks import Lock
+from .._locks import global_lock
 from .blame import closed_error
 from .connection import Connection
 from .handler import ChannelHandler
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _METHODS = [name for name, member in vars(ChannelHandler).items() if inspect.isfunction(member)]
 
-_unsharable_lock = Lock()
+_unsharable_lock = global_lock()
 # Any thread, holding _unsharable_lock: the channel of each unsharable handler, by the handler's
 # id. Weak, because the id is free for reuse once a channel that never closed is collected.
 _unsharable_in_use: WeakValueDictionary[int, Channel] = WeakValueDictionary()

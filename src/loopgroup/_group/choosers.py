@@ -3,26 +3,18 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 
-from .._locks import Lock
 from .._loop.event_loop import EventLoop
+from .._turn.executor import turn_of
 
 
 def round_robin(loops: Sequence[EventLoop]) -> Callable[[], EventLoop]:
     """The default chooser: each loop in turn."""
-    count = len(loops)
-    mask = count - 1 if count & (count - 1) == 0 else None
-    lock = Lock()
-    picks = 0  # Any thread, holding lock.
-
-    def choose() -> EventLoop:
-        nonlocal picks
-        with lock:
-            pick, picks = picks, picks + 1
-        return loops[pick % count if mask is None else pick & mask]
-
-    return choose
+    # Each next() is atomic, with the GIL or without, so there is no lock to be left held.
+    picks = itertools.count()
+    return lambda: loops[next(picks) % len(loops)]
 
 
 def least_loaded(loops: Sequence[EventLoop]) -> Callable[[], EventLoop]:
@@ -40,7 +32,8 @@ def least_loaded(loops: Sequence[EventLoop]) -> Callable[[], EventLoop]:
 
 
 def _load(loop: EventLoop) -> int:
-    return loop._turn.jobs.unfinished + len(loop._turn.connections)
+    turn = turn_of(loop)
+    return turn.jobs.unfinished + len(turn.connections)
 
 
 def stable_hash(key: Hashable) -> int:

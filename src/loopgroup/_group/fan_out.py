@@ -9,10 +9,12 @@ from typing import Any, Generic, Self, TypeVar
 
 import anyio
 
+from .._bridge.parking_lot import ParkingLot
 from .._bridge.waiter import Waiter, checkpoint
+from .._interrupts import protected
 from .._locks import Lock
 from .._loop.event_loop import EventLoop
-from .task_group import TaskGroup
+from .nursery import Nursery
 
 T = TypeVar("T")
 
@@ -27,53 +29,52 @@ class Results(Generic[T]):
         self._ready: deque[T] = deque()
         self._outstanding = 0  # Started, and not yet read.
         self._is_fed = False
-        self._readers: list[Waiter] = []
-        self._feeder: Waiter | None = None
+        self._readers = ParkingLot()
+        self._feeder = ParkingLot()
 
     def __aiter__(self) -> Self:
         return self
 
+    @protected
     async def __anext__(self) -> T:
         await checkpoint()
-        while True:
-            with self._lock:
-                if self._ready:
-                    self._outstanding -= 1
-                    if self._feeder is not None:
-                        self._feeder.wake()
-                        self._feeder = None
-                    if self._is_fed and not self._outstanding:
-                        self._wake_readers()
-                    return self._ready.popleft()
-                if self._is_fed and not self._outstanding:
-                    raise StopAsyncIteration
-                waiter = Waiter()
-                self._readers.append(waiter)
-            await waiter.wait()
+        while isinstance(taken := self._take(), Waiter):
+            await self._readers.wait(taken)
+        return taken[0]
 
-    def _wake_readers(self) -> None:
-        for reader in self._readers:
-            reader.wake()
-        self._readers.clear()
+    @protected
+    def _take(self) -> tuple[T] | Waiter:
+        with self._lock:
+            if self._ready:
+                self._outstanding -= 1
+                self._feeder.unpark()
+                self._wake_readers_if_spent()
+                return (self._ready.popleft(),)
+            if self._is_fed and not self._outstanding:
+                raise StopAsyncIteration
+            return self._readers.enter()
+
+    def _wake_readers_if_spent(self) -> None:
+        if self._is_fed and not self._outstanding:
+            self._readers.unpark_all()
 
     def _add(self, result: T) -> None:
         with self._lock:
             self._ready.append(result)
-            self._wake_readers()
+            self._readers.unpark()
 
-    async def _feed(self, items: AsyncIterator[Any], start: Callable[[Any], None]) -> None:
-        async for item in items:
-            waiter = None
-            with self._lock:
-                self._outstanding += 1
-                if self._outstanding >= self._limit:
-                    waiter = self._feeder = Waiter()
-            start(item)
-            if waiter is not None:
-                await waiter.wait()  # Before taking the next item, not after.
+    @protected
+    def _reserve(self) -> Waiter | None:
+        """Count one more item. If that is the last for now, the feeder has to wait."""
+        with self._lock:
+            self._outstanding += 1
+            return self._feeder.enter() if self._outstanding >= self._limit else None
+
+    @protected
+    def _note_fed(self) -> None:
         with self._lock:
             self._is_fed = True
-            self._wake_readers()
+            self._wake_readers_if_spent()
 
 
 class _Lazily:
@@ -96,6 +97,7 @@ def iterate(items: Iterable[Any] | AsyncIterable[Any]) -> AsyncIterator[Any]:
 
 
 @contextlib.asynccontextmanager
+@protected
 async def as_completed(
     fn: Callable[[Any], Any],
     items: AsyncIterator[Any],
@@ -103,26 +105,32 @@ async def as_completed(
     place: Callable[[Any], EventLoop],
 ) -> AsyncIterator[Results[Any]]:
     results: Results[Any] = Results(limit)
-    tasks = TaskGroup(lambda: place(None), wraps_lone_error=False)
+    calls = Nursery(wraps_lone_error=False)
 
-    def start(item: Any) -> None:
-        tasks._start_needed(fn, (item,), place(item), results._add)
-
+    @protected
     async def feed() -> None:
         try:
             with feeding:
-                await results._feed(items, start)
+                async for item in items:
+                    # Taking an item need not be a checkpoint, and the block may have been left.
+                    if feeding.cancel_called:
+                        return
+                    full = results._reserve()
+                    calls.start(place(item), fn, (item,), results._add)
+                    if full is not None:  # Wait before taking the next item, not after.
+                        await results._feeder.wait(full)
+                results._note_fed()
         except Exception as error:
-            tasks._fail(error)
+            calls.fail(error)
         finally:
             fed.set()
 
-    async with tasks:
+    async with calls:
         feeding, fed = anyio.CancelScope(), anyio.Event()
-        tasks._host_tasks.start_soon(feed)
+        calls.host_tasks.start_soon(feed)
         try:
             yield results
         finally:
             feeding.cancel()
         await fed.wait()
-        tasks._cancel()  # Whatever is still running has lost its reader.
+        calls.cancel()  # Whatever is still running has lost its reader.

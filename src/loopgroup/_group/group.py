@@ -10,23 +10,25 @@ from contextlib import AbstractAsyncContextManager
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar
 
-import trio
-
 from .._bridge.cancellation import is_ctrl_c, leave_block, mark_abandoned, must_not_wait
-from .._bridge.future import Future, Milestone
+from .._bridge.future import Future, Promise
 from .._bridge.waiter import Waiter
 from .._checks import require_count, require_function, require_plain_function, require_seconds
+from .._interrupts import protected
 from .._locks import Lock
-from .._loop.event_loop import EventLoop, LoopStatistics
+from .._loop.event_loop import EventLoop, LoopStatistics, join_own_shutdown, thread_of
 from .._loop.options import Options, daemon_thread
+from .._loop.registration import Registrar
 from .._loop.rejection import reject
 from .._loop.shutdown import Shutdown
-from .._loop.submission import Submitter
 from .._selectors.choice import SelectorOption, selector_opener
 from .._services.api import Services
-from .._turn.clock import Clock
+from .._turn.clock import Clock, time_of
+from .._turn.executor import Submitter, submit_when_room, turn_of
+from .._turn.lifecycle import Phase
 from .._turn.strategy import Select, wait_when_idle
 from .._turn.turn import Turn
+from .._turn.wrong_thread import WrongThreadPolicy
 from . import fan_out, per_loop
 from .choosers import round_robin, stable_hash
 from .sizing import default_loop_count
@@ -36,7 +38,7 @@ from .watchdog import Watchdog
 T = TypeVar("T")
 
 
-class EventLoopGroup(Submitter, Services, concurrent.futures.Executor):
+class EventLoopGroup(Submitter, Registrar, Services, concurrent.futures.Executor):
     """Threads that each run a selector loop. Open it with `with` or `async with`.
 
     Leaving the block lets accepted work finish, or cancels it if the block failed. Then
@@ -64,8 +66,12 @@ class EventLoopGroup(Submitter, Services, concurrent.futures.Executor):
         quiet_period: A closing group takes outside work until none has come for this long.
         shutdown_timeout: When a closing group cancels the work that is left.
         blocked_after: Log the stack of any callback that holds a loop for this long.
+        wrong_thread: What becomes of a call on a loop or a transport from another thread:
+            "warn" hands it over, and "raise" refuses it. By default `LOOPGROUP_WRONG_THREAD`,
+            or else "warn".
     """
 
+    @protected
     def __init__(
         self,
         loops: int | None = None,
@@ -85,6 +91,7 @@ class EventLoopGroup(Submitter, Services, concurrent.futures.Executor):
         quiet_period: float = 0.0,
         shutdown_timeout: float = 15.0,
         blocked_after: float | None = None,
+        wrong_thread: Literal["warn", "raise"] | None = None,
     ) -> None:
         count = default_loop_count() if loops is None else loops
         require_count(count, "loops")
@@ -100,14 +107,17 @@ class EventLoopGroup(Submitter, Services, concurrent.futures.Executor):
             max_pending=max_pending,
             on_rejected=on_rejected,
             thread_factory=thread_factory or daemon_thread,
-            clock=clock,
+            clock=time_of(clock),
             rebuild_threshold=rebuild_threshold,
             max_sleep=max_sleep,
             quiet_period=quiet_period,
             shutdown_timeout=shutdown_timeout,
+            wrong_thread=WrongThreadPolicy(wrong_thread),
         )
-        self._termination = Milestone(self._refuse_deadlock)
-        self._patient = _Patient(self._submit_when_room)
+        Submitter.__init__(self, self._choose_turn, on_rejected)
+        Registrar.__init__(self, self._choose_turn)
+        self._end = Promise(self._refuse_deadlock)
+        self._termination = self._end.future
         self._lock = Lock()
         self._shutdown: Shutdown | None = None  # Any thread, holding _lock.
 
@@ -117,7 +127,7 @@ class EventLoopGroup(Submitter, Services, concurrent.futures.Executor):
                 built.append(EventLoop(f"{name}-{index}", index, self._options, self))
                 rollback.callback(built[-1].shutdown_gracefully, 0)
             self._loops = tuple(built)
-            self._threads = [loop._thread for loop in built]
+            self._threads = [thread_of(loop) for loop in built]
             self._choose = chooser(self._loops)
             require_function(self._choose, "what the chooser returns")
             self._watchdog = Watchdog(name, self._threads, blocked_after) if blocked_after else None
@@ -150,8 +160,8 @@ class EventLoopGroup(Submitter, Services, concurrent.futures.Executor):
         """One entry for each loop. From any thread."""
         return tuple(loop.statistics() for loop in self._loops)
 
-    def _next_turn(self) -> Turn:
-        return self._choose()._turn
+    def _choose_turn(self) -> Turn:
+        return turn_of(self._choose())
 
     # ---- Structured concurrency ----
 
@@ -200,13 +210,18 @@ class EventLoopGroup(Submitter, Services, concurrent.futures.Executor):
         """`Executor.map`, which here waits for room instead of calling `on_rejected`."""
         require_function(fn)
         self._refuse_deadlock("map()")
-        return self._patient.map(fn, *iterables, **options)
+        return _WaitingExecutor(self._choose_turn).map(fn, *iterables, **options)
 
+    @protected
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """`Executor.shutdown`: begin a graceful shutdown, and with `wait`, see it through."""
+        """`Executor.shutdown`: begin a graceful shutdown, and with `wait`, see it through.
+
+        Queued jobs run, and submitted futures finish, however long that takes.
+        `shutdown_timeout` counts from then, for whatever else is left.
+        """
         if wait:
             self._refuse_deadlock("shutdown()")
-        self.shutdown_gracefully()
+        self._begin_shutdown(finishes_submitted=True)
         if cancel_futures:
             for thread in self._threads:
                 thread.jobs.withdraw_all()
@@ -231,13 +246,14 @@ class EventLoopGroup(Submitter, Services, concurrent.futures.Executor):
     def __enter__(self) -> Self:
         return self
 
+    @protected
     def __exit__(
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if self._threads[0].jobs.forked:
+        if self._is_forked():
             return
         self._refuse_deadlock("leaving the group's block")
         interrupt = None
@@ -261,14 +277,14 @@ class EventLoopGroup(Submitter, Services, concurrent.futures.Executor):
     async def __aenter__(self) -> Self:
         return self
 
-    @trio.lowlevel.enable_ki_protection
+    @protected
     async def __aexit__(
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if self._threads[0].jobs.forked:
+        if self._is_forked():
             return
         self._refuse_deadlock("leaving the group's block")
         shutdown = self._begin_shutdown(abort=error is not None)
@@ -276,15 +292,25 @@ class EventLoopGroup(Submitter, Services, concurrent.futures.Executor):
         self._termination.add_done_callback(ended.wake)
         await leave_block(ended, error, shutdown.abort, lambda: self._conclude(error))
 
+    @protected
     def _begin_shutdown(
-        self, quiet_period: float | None = None, timeout: float | None = None, abort: bool = False
+        self,
+        quiet_period: float | None = None,
+        timeout: float | None = None,
+        *,
+        abort: bool = False,
+        finishes_submitted: bool = False,
     ) -> Shutdown:
         quiet_period, timeout = self._options.shutdown_times(quiet_period, timeout)
-        if self._threads[0].jobs.forked:
-            raise self._threads[0].jobs.closed_error()
+        self._threads[0].jobs.refuse_if_forked()
         with self._lock:
             shutdown = self._shutdown = self._shutdown or Shutdown(
-                self._threads, quiet_period, timeout, self._options.clock, self._end
+                self._threads,
+                quiet_period,
+                timeout,
+                self._options.clock,
+                self._note_end,
+                finishes_submitted=finishes_submitted,
             )
         shutdown.start(abort)
         return shutdown
@@ -293,36 +319,46 @@ class EventLoopGroup(Submitter, Services, concurrent.futures.Executor):
         if all(loop.termination_future.done() for loop in self._loops):
             self._begin_shutdown(0)
 
-    def _end(self) -> None:
+    def _note_end(self) -> None:
         if self._watchdog is not None:
             self._watchdog.stop()
-        self._termination._reach()
+        self._end.succeed()
 
+    @protected
     def _join(self) -> None:
-        for shutdown in (self._shutdown, *(loop._shutdown for loop in self._loops)):
-            if shutdown is not None:
-                shutdown.join()
+        if self._shutdown is not None:
+            self._shutdown.join()
+        for loop in self._loops:
+            join_own_shutdown(loop)
 
     def _conclude(self, body_error: BaseException | None) -> BaseException | None:
         """What the block has to raise, now that the group has ended."""
         self._join()
         for thread in self._threads:
-            if thread.jobs.crash is not None:
-                return thread.jobs.crash
-        if body_error is None and any(thread.jobs.cut_short for thread in self._threads):
+            if thread.jobs.lifecycle.crash is not None:
+                return thread.jobs.lifecycle.crash
+        if body_error is None and any(
+            thread.jobs.lifecycle.cut_work_short for thread in self._threads
+        ):
             return TimeoutError(
                 f"{self._name} still had work at its shutdown timeout, and cancelled it: "
                 "end long-running work before leaving the block, or raise shutdown_timeout"
             )
         return None
 
+    def _is_forked(self) -> bool:
+        return self._threads[0].jobs.lifecycle.phase is Phase.FORKED
+
     def _refuse_deadlock(self, call: str) -> None:
         for thread in self._threads:
             thread.jobs.refuse_deadlock(call)
 
 
-class _Patient(concurrent.futures.Executor):
+class _WaitingExecutor(concurrent.futures.Executor):
     """The stock `map`, over a `submit` that waits for room."""
 
-    def __init__(self, submit: Callable[..., Any]) -> None:
-        self.submit = submit  # type: ignore[method-assign]
+    def __init__(self, choose: Callable[[], Turn]) -> None:
+        self._choose = choose
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        return submit_when_room(self._choose(), fn, *args)

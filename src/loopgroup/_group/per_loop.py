@@ -10,10 +10,11 @@ from typing import Generic, TypeVar
 import anyio
 
 from .._bridge.waiter import Waiter
+from .._interrupts import protected
 from .._locks import Lock
 from .._loop.current import current_loop
 from .._loop.event_loop import EventLoop
-from .task_group import TaskGroup
+from .nursery import Nursery
 
 T = TypeVar("T")
 
@@ -39,6 +40,7 @@ class PerLoop(Generic[T]):
 
 
 @contextlib.asynccontextmanager
+@protected
 async def open_per_loop(
     loops: Sequence[EventLoop],
     factory: Callable[[], AbstractAsyncContextManager[T]],
@@ -67,9 +69,9 @@ async def open_per_loop(
         if scope.cancelled_caught:
             raise TimeoutError(f"leaving {value!r} took longer than the group's shutdown_timeout")
 
-    async with TaskGroup(lambda: loops[0], wraps_lone_error=False) as holders:
+    async with Nursery(wraps_lone_error=False) as holders:
         for loop in loops:
-            holders._start_needed(hold, (), loop, lambda _: None)
+            holders.start(loop, hold, (), lambda _: None)
         await all_entered.wait()
         yield values
         for release in releases:

@@ -2,47 +2,24 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 from .._checks import require_plain_function
-from .._errors import logger
-
-if TYPE_CHECKING:
-    from .._group.group import EventLoopGroup
-    from .event_loop import EventLoop
+from .event_loop import EventLoop
+from .this_thread import this_thread
 
 T = TypeVar("T")
 
 
-class _ThisThread(threading.local):
-    # Not context variables, which would travel with a job to other threads.
-    loop: EventLoop | None = None
-    group: EventLoopGroup | None = None
-    values: dict[LoopLocal[Any], Any]
-
-
-this_thread = _ThisThread()
-
-
 def current_loop() -> EventLoop:
     """The loop whose thread this is. Raises `RuntimeError` on any other thread."""
-    if this_thread.loop is None:
+    loop = this_thread.loop
+    if not isinstance(loop, EventLoop):
         raise RuntimeError(
             "this thread is not one of a group's loops: call this from work given to group.run()"
         )
-    return this_thread.loop
-
-
-def current_group() -> EventLoopGroup:
-    """The group of this thread's loop, or the one that the anyio backend opened."""
-    if this_thread.group is None:
-        raise RuntimeError(
-            "this thread belongs to no group: call this from work given to group.run(), "
-            'or under anyio.run(backend="loopgroup")'
-        )
-    return this_thread.group
+    return loop
 
 
 class LoopLocal(Generic[T]):
@@ -63,18 +40,12 @@ class LoopLocal(Generic[T]):
     def get(self) -> T:
         """This loop's value. Raises `RuntimeError` on any other thread."""
         current_loop()
-        values = this_thread.values
-        if self not in values:
-            values[self] = self._factory()
-        value: T = values[self]
-        return value
+        local = this_thread.local_values
+        if self not in local.values:
+            local.values[self] = self._factory()
+            local.removals.append(lambda: self._remove(local.values.pop(self)))
+        return cast(T, local.values[self])
 
-
-def clear_loop_locals() -> None:
-    while this_thread.values:
-        local, value = this_thread.values.popitem()
-        if local._on_remove is not None:
-            try:
-                local._on_remove(value)
-            except BaseException:
-                logger.exception("a LoopLocal's on_remove failed")
+    def _remove(self, value: object) -> None:
+        if self._on_remove is not None:
+            self._on_remove(cast(T, value))

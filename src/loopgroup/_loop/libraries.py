@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import importlib
 import math
+import time
 from collections.abc import Callable, Coroutine
 from contextvars import Context
 from typing import Any
@@ -14,29 +16,34 @@ import outcome
 import trio
 
 from .._aio.private import AsyncioLoop
+from .._anyio_private import backend_module
 from .._bridge.waiter import declare_no_guest
-from .._turn.clock import Clock
+from .._trio_private import resume_guest
+from .._turn.clock import ManualTime
 
-Publish = Callable[[anyio.lowlevel.EventLoopToken], None]
+Publish = Callable[[anyio.lowlevel.EventLoopToken | None], None]
+
+# A guest whose ticks go on failing gets this many, a moment apart, to clean up in.
+_LAST_TICKS = 100
+_TICK_PAUSE = 0.005
 
 
 class AsyncioTasks:
-    def __init__(self, aio: AsyncioLoop) -> None:
+    def __init__(self, aio: AsyncioLoop, publish: Publish) -> None:
         self._aio = aio
+        self._publish = publish
 
-    def start(self, publish: Publish) -> None:
+    def start(self) -> None:
         declare_no_guest()
-        publish(anyio.lowlevel.current_token())
+        self._publish(anyio.lowlevel.current_token())
+
+    def ensure_started(self) -> None:
+        pass
 
     def spawn(self, coroutine: Coroutine[Any, Any, None], context: Context, name: str) -> object:
         ready = self._aio.turn.callbacks.ready
         task = asyncio.Task(coroutine, loop=self._aio, context=context, name=name)
-        # The task has just queued its first step, which must come before the next job.
-        if self._aio.get_debug():  # Then it went through asyncio's own checks, to another list.
-            self._aio.turn.jobs.hold(True)
-            self._aio.call_soon(self._aio.turn.jobs.hold, False)
-        else:
-            ready.pop().run()
+        ready.pop().run()  # The task's first step, which must come before the next job.
         return task
 
     def clock_moved(self) -> None:
@@ -49,57 +56,104 @@ class AsyncioTasks:
         pass
 
 
-class _TrioClock(trio.abc.Clock):
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
+class _GroupClock(trio.abc.Clock):
+    """Trio would give each run a random offset, and a deadline could not cross loops."""
+
+    def __init__(self, manual: ManualTime | None) -> None:
+        self._is_manual = manual is not None
+        self._now = manual.now if manual else time.monotonic
 
     def start_clock(self) -> None:
         pass
 
     def current_time(self) -> float:
-        return self._clock.now()
+        return self._now()
 
     def deadline_to_sleep_time(self, deadline: float) -> float:
-        return 0.0 if deadline <= self._clock.now() else math.inf
+        left = deadline - self._now()
+        return math.inf if self._is_manual and left > 0 else left
 
 
 class TrioGuest:
     def __init__(
-        self, aio: AsyncioLoop, clock: Clock | None, on_crash: Callable[[BaseException], None]
+        self,
+        aio: AsyncioLoop,
+        publish: Publish,
+        clock: ManualTime | None,
+        on_crash: Callable[[BaseException], None],
     ) -> None:
+        importlib.import_module(backend_module("trio"))  # Later there may be no descriptor for it.
         self._aio = aio
         self._jobs = aio.turn.jobs
-        self._clock = clock
+        self._callbacks = aio.turn.callbacks
+        self._publish = publish
+        self._clock = _GroupClock(clock)
         self._on_crash = on_crash
         self._stop = trio.Event()
-        self._ended: asyncio.Future[None] = aio.create_future()
+        self._ended: asyncio.Future[None] | None = None  # None until the run has begun.
+        self._first_tick: Callable[[], object] | None = None
+        self._failed_ticks = 0
         self._token: trio.lowlevel.TrioToken | None = None  # Set once; any thread reads it.
 
-    def start(self, publish: Publish) -> None:
-        async def main() -> None:
-            self._token = trio.lowlevel.current_trio_token()
-            publish(anyio.lowlevel.current_token())
-            self._jobs.hold(False)
-            await self._stop.wait()
+    def start(self) -> None:
+        try:
+            self.ensure_started()
+        except OSError:  # Short of descriptors. Each job tries again, and fails if that does.
+            self._publish(None)
 
-        self._jobs.hold(True)
-        trio.lowlevel.start_guest_run(
-            main,
-            run_sync_soon_threadsafe=self._aio.turn.callbacks.call_soon_threadsafe,
-            run_sync_soon_not_threadsafe=self._aio.turn.callbacks.call_soon,
+    def ensure_started(self) -> None:
+        if self._ended is not None:
+            return
+        Context().run(
+            trio.lowlevel.start_guest_run,
+            self._main,
+            run_sync_soon_threadsafe=self._tick_soon_threadsafe,
+            run_sync_soon_not_threadsafe=self._tick_soon,
             done_callback=self._note_end,
             host_uses_signal_set_wakeup_fd=True,
-            clock=None if self._clock is None else _TrioClock(self._clock),
+            clock=self._clock,
         )
+        self._ended = self._aio.create_future()
+        if self._token is None:
+            self._jobs.hold(True)
 
-    def spawn(self, coroutine: Coroutine[Any, Any, None], context: Context, name: str) -> None:
+    async def _main(self) -> None:
+        self._token = trio.lowlevel.current_trio_token()
+        self._publish(anyio.lowlevel.current_token())
+        self._jobs.hold(False)
+        await self._stop.wait()
+
+    def spawn(self, coroutine: Coroutine[Any, Any, None], context: Context, name: str) -> object:
         async def run() -> None:
             self._jobs.hold(False)
             await coroutine
 
-        trio.lowlevel.spawn_system_task(run, name=name, context=context)
+        task = trio.lowlevel.spawn_system_task(run, name=name, context=context)
         # Trio shuffles the tasks that it starts together, and jobs start in order.
         self._jobs.hold(True)
+        return task
+
+    def _tick_soon(self, tick: Callable[[], object]) -> None:
+        self._first_tick = self._first_tick or tick
+        self._callbacks.call_soon(self._tick, tick)
+
+    def _tick_soon_threadsafe(self, tick: Callable[[], object]) -> None:
+        self._callbacks.call_soon_threadsafe(self._tick, tick)
+
+    def _tick(self, tick: Callable[[], object]) -> None:
+        try:
+            tick()
+        except Exception as error:  # No thread to wait in, say. Trio would never tick again.
+            self._on_crash(error)
+            self._failed_ticks += 1
+            if self._failed_ticks < _LAST_TICKS:
+                # A real pause, whatever the loop's clock: nothing else is left to run here.
+                time.sleep(_TICK_PAUSE)
+                self._tick_soon(resume_guest(self._first_tick))
+            elif self._failed_ticks == _LAST_TICKS:
+                self._tick_soon(resume_guest(self._first_tick, error))
+            else:
+                self._note_end(outcome.Error(error))
 
     def clock_moved(self) -> None:
         """From any thread."""
@@ -108,7 +162,7 @@ class TrioGuest:
                 self._token.run_sync_soon(lambda: None)
 
     def seconds_until_busy(self) -> float:
-        if self._ended.done() or self._token is None:
+        if self._token is None or self._ended is None or self._ended.done():
             return math.inf
         state = trio.lowlevel.current_statistics()
         if state.tasks_runnable or state.run_sync_soon_queue_size:
@@ -116,12 +170,14 @@ class TrioGuest:
         return state.seconds_to_next_deadline
 
     def _note_end(self, result: outcome.Outcome[None]) -> None:
+        assert self._ended is not None
         self._ended.set_result(None)
         self._jobs.hold(False)
         if isinstance(result, outcome.Error):
             self._on_crash(result.error)
+            self._jobs.fail_all()  # Their tasks ended with the run.
 
     async def stop(self) -> None:
-        if not self._ended.done():
+        if self._ended is not None and not self._ended.done():
             self._stop.set()
             await self._ended

@@ -9,8 +9,9 @@ from typing import Any
 
 from .._checks import require_count, require_plain_function, require_seconds
 from .._selectors.contract import Selector
-from .._turn.clock import Clock
+from .._turn.clock import ManualTime
 from .._turn.strategy import Select
+from .._turn.wrong_thread import WrongThreadPolicy
 
 
 def daemon_thread(target: Callable[[], None], name: str) -> threading.Thread:
@@ -26,11 +27,12 @@ class Options:
     max_pending: int | None
     on_rejected: Callable[[Any, int], object]
     thread_factory: Callable[[Callable[[], None], str], threading.Thread]
-    clock: Clock | None
+    clock: ManualTime | None
     rebuild_threshold: int
     max_sleep: float | None
     quiet_period: float
     shutdown_timeout: float
+    wrong_thread: WrongThreadPolicy
 
     def __post_init__(self) -> None:
         if self.library not in ("asyncio", "trio"):
@@ -42,8 +44,6 @@ class Options:
             raise ValueError(f"io_ratio is a percentage from 1 to 100, not {self.io_ratio}")
         if self.max_pending is not None:
             require_count(self.max_pending, "max_pending")
-        if self.clock is not None and not hasattr(self.clock, "_attach"):
-            raise TypeError(f"clock must be a loopgroup.testing.ManualClock, not {self.clock!r}")
         require_count(self.rebuild_threshold, "rebuild_threshold", least=0)
         if self.max_sleep is not None:
             require_seconds(self.max_sleep, "max_sleep", allow_zero=False)

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from .._checks import require_count, require_seconds
 from .._errors import QueueFullError
-from .current import this_thread
-
-if TYPE_CHECKING:
-    from .event_loop import EventLoop
+from .event_loop import EventLoop
+from .this_thread import this_thread
 
 
 def reject(loop: EventLoop, attempt: int) -> None:

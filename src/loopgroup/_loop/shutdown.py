@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import Context
+from typing import Any
 
+from .._bridge.future import Future
 from .._errors import logger
+from .._interrupts import protected
 from .._locks import Lock
-from .._turn.clock import Clock
-from .._turn.jobs import Mercy
+from .._turn.clock import ManualTime
+from .._turn.lifecycle import Phase
 from .thread import LoopThread
 
 # What the teardown gets if the timeout has passed before it begins.
@@ -23,7 +27,7 @@ _STUCK_AFTER = 0.1
 class _Countdown:
     """Runs out by the real clock or a manual one, whichever is first. It never changes."""
 
-    def __init__(self, seconds: float, clock: Clock | None) -> None:
+    def __init__(self, seconds: float, clock: ManualTime | None) -> None:
         self._clock = clock
         self._real_end = time.monotonic() + seconds
         self._manual_end = clock.now() + seconds if clock else 0.0
@@ -37,7 +41,8 @@ class _Countdown:
 class Shutdown:
     """It has a thread of its own, since any of the loops may be blocked.
 
-    Every step is safe to repeat, so a loop's own shutdown may overlap its group's.
+    Every step is safe to repeat, so a loop's own shutdown may overlap its group's. With
+    `finishes_submitted`, the timeout starts only when the work submitted so far has ended.
     """
 
     def __init__(
@@ -45,44 +50,42 @@ class Shutdown:
         loops: Sequence[LoopThread],
         quiet_period: float,
         timeout: float,
-        clock: Clock | None,
+        clock: ManualTime | None,
         on_end: Callable[[], None],
+        *,
+        finishes_submitted: bool = False,
     ) -> None:
         self._loops = loops
         self._quiet_period = quiet_period
-        self.timeout = timeout
+        self._timeout = timeout
         self._clock = clock
         self._on_end = on_end
-        self._deadline = _Countdown(timeout, clock)
+        self._finishes_submitted = finishes_submitted
         self._news = threading.Event()
         # Taken inside a job queue's lock, and so never around one.
         self._lock = Lock()
-        # Any thread, holding _lock. The flag is also read without it, as a hint.
-        self._is_launched = False
+        # Any thread, holding _lock. Each may be read without it, as a snapshot.
+        self._deadline = _Countdown(math.inf if finishes_submitted else timeout, clock)
+        self._quiet: _Countdown | None = _Countdown(quiet_period, clock)  # None once aborted.
         self._thread: threading.Thread | None = None
-        self._quiet: _Countdown | None = _Countdown(quiet_period, clock)
 
+    @protected
     def start(self, abort: bool = False) -> None:
-        """It may be called again, as it must be if a Ctrl-C cut the first call short."""
-        if not self._is_launched:
-            for loop in self._loops:
-                with loop.jobs.lock:
-                    loop.jobs.on_idle.append(self._news.set)
-                loop.begin_closing(self._admit)
+        """Any number of threads may call it, and for each the loops are closing on return."""
+        for loop in self._loops:
+            loop.begin_closing(self._admits_caller)
         if abort:
             self.abort()  # First, so that a job whose timer is cancelled is cancelled itself.
-        if not self._is_launched:
-            for loop in self._loops:
-                loop.announce_closing()
-            self._launch()
+        for loop in self._loops:
+            loop.announce_closing()
+        self._launch()
 
     def _launch(self) -> None:
         must_wait = self._quiet_left() or any(loop.thread for loop in self._loops)
-        thread = threading.Thread(target=self._run, name="loopgroup-shutdown", daemon=True)
         with self._lock:
-            if self._is_launched:
+            if self._thread is not None:
                 return
-            self._is_launched = True
+            thread = threading.Thread(target=self._run, name="loopgroup-shutdown", daemon=True)
             self._thread = thread
         if must_wait:
             try:
@@ -90,27 +93,28 @@ class Shutdown:
             except RuntimeError:  # No thread to be had, so this one does the waiting.
                 if self._is_on_loop():
                     with self._lock:
-                        self._is_launched = False
+                        self._thread = None
                     raise
         self._run()
 
+    @protected
     def abort(self) -> None:
         """Cancel the work instead of letting it finish. Only once, to spare its clean-up."""
         with self._lock:
             if self._quiet is None:
                 return
             self._quiet = None
-        self._cancel_work(Mercy.CLEAN_UP)
+        self._cancel_work(Phase.ABORTING)
         self._news.set()
 
-    def _cancel_work(self, mercy: Mercy) -> None:
+    def _cancel_work(self, phase: Phase) -> None:
         # Choose the jobs on every loop before stopping any: their clean-up may start more.
         with self._all_queues_locked():
-            condemned = [loop.jobs.condemn(mercy) for loop in self._loops]
-        for loop, jobs in zip(self._loops, condemned, strict=True):
+            cancelled = [loop.jobs.mark_cancelled(phase) for loop in self._loops]
+        for loop, jobs in zip(self._loops, cancelled, strict=True):
             loop.teardown.abort_channels = True
             loop.jobs.stop(jobs)
-            loop.post(loop.teardown.poke)
+            loop.post(loop.teardown.notify)
 
     def join(self) -> None:
         """Call it once `on_end` has been, when the thread is all but gone."""
@@ -122,13 +126,13 @@ class Shutdown:
         self._news.set()
 
     def when_settled(self, report: Callable[[int, float], None]) -> None:
-        report(0, float("inf"))
+        report(0, math.inf)
 
     def _is_on_loop(self) -> bool:
         caller = threading.get_ident()
         return any(loop.jobs.thread_id == caller for loop in self._loops)
 
-    def _admit(self) -> bool:
+    def _admits_caller(self) -> bool:
         with self._lock:
             if self._quiet_left():
                 self._quiet = _Countdown(self._quiet_period, self._clock)
@@ -140,20 +144,34 @@ class Shutdown:
             return min(self._quiet.remaining(), self._deadline.remaining()) if self._quiet else 0.0
 
     def _run(self) -> None:
+        for loop in self._loops:
+            with loop.jobs.lock:
+                loop.jobs.on_idle.append(self._news.set)
         if self._clock is not None:
-            self._clock._attach(self)
+            self._clock.attach(self)
         try:
+            if self._finishes_submitted:
+                self._finish_submitted()
             self._finish_work()
             self._end_threads()
         finally:
             if self._clock is not None:
-                self._clock._detach(self)
+                self._clock.detach(self)
             self._on_end()
+
+    def _finish_submitted(self) -> None:
+        submitted: list[Future[Any]] = [each for loop in self._loops for each in loop.submitted()]
+        while submitted and self._quiet is not None:
+            latest = submitted.pop()
+            latest.add_done_callback(lambda _: self._news.set())
+            self._wait(lambda: latest.done() or self._quiet is None, None)  # noqa: B023
+        with self._lock:
+            self._deadline = _Countdown(self._timeout, self._clock)
 
     def _finish_work(self) -> None:
         if self._wait(self._seal, self._deadline):
             return
-        self._cancel_work(Mercy.NONE)
+        self._cancel_work(Phase.OVERDUE)
         self._report_blocked(self._seal)
         self._wait(self._seal, None)
 
@@ -165,7 +183,7 @@ class Shutdown:
         if not self._wait(self._have_ended, limit):
             for loop in self._loops:
                 loop.post(loop.teardown.hurry)
-            self._cancel_work(Mercy.NONE)
+            self._cancel_work(Phase.OVERDUE)
             self._report_blocked(self._have_ended)
         for loop in self._loops:
             if loop.thread is not None:
@@ -197,10 +215,7 @@ class Shutdown:
             if self._quiet_left() or any(loop.jobs.unfinished for loop in self._loops):
                 return False
             for loop in self._loops:
-                loop.jobs.refusal = loop.jobs.refusal or (
-                    f"{loop.name} has shut down: submit work inside the group's block, "
-                    "or open a new EventLoopGroup"
-                )
+                loop.jobs.lifecycle.advance(Phase.SEALED)
             return True
 
     def _have_ended(self) -> bool:
@@ -216,6 +231,6 @@ class Shutdown:
                     "%s is still busy at the shutdown timeout of %g s. A function cannot be "
                     "interrupted, so the wait goes on. It is at:\n%s",
                     loop.name,
-                    self.timeout,
+                    self._timeout,
                     stack,
                 )

@@ -33,19 +33,19 @@ class Teardown:
 
     def begin(self) -> None:
         self._begun = True
-        self.poke()
+        self.notify()
 
     def hurry(self) -> None:
         """The shutdown timeout has passed."""
         self._out_of_time = self.abort_channels = True
         self._jobs.cancel_all()
-        self.poke()
+        self.notify()
 
     async def run(self, stop_library: Callable[[], Awaitable[None]]) -> None:
         await self._until(lambda: self._begun)
         with self._jobs.lock:
-            self._jobs.on_idle.append(self._poke_from_anywhere)
-        self._turn.on_connection_gone = self.poke
+            self._jobs.on_idle.append(self._notify_from_any_thread)
+        self._turn.on_connection_gone = self.notify
         await self._until(lambda: not self._jobs.unfinished)
         await self._cancel_stray_tasks()
         await self._close_channels()
@@ -57,19 +57,19 @@ class Teardown:
         await self._aio.shutdown_default_executor()
 
     def without_turns(self) -> None:
-        """Finish whatever is left by hand. After run(), that is only late errands."""
-        for errand in self._jobs.refuse_errands():
-            self._turn.run_step(errand)
+        """Finish whatever is left by hand. After run(), that is only late internal calls."""
+        for call in self._jobs.close():
+            self._turn.run_step(call)
         for connection in list(self._turn.connections):
             connection.abort()
         self._turn.run_batch()
 
-    def poke(self, _cause: object = None) -> None:
+    def notify(self, _cause: object = None) -> None:
         if self._news is not None and not self._news.done():
             self._news.set_result(None)
 
-    def _poke_from_anywhere(self) -> None:
-        self._jobs.run_errand(self.poke)
+    def _notify_from_any_thread(self) -> None:
+        self._jobs.post(self.notify)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -85,7 +85,7 @@ class Teardown:
             self.cancelled_tasks += len(strays)
             for task in strays:
                 task.cancel()
-                task.add_done_callback(self.poke)
+                task.add_done_callback(self.notify)
             await self._until(lambda: self._out_of_time or all(task.done() for task in strays))
             if self._out_of_time:
                 for _ in range(_LAST_TURNS):
@@ -98,7 +98,7 @@ class Teardown:
 
     async def _close_async_generators(self) -> None:
         closing = asyncio.Task(self._aio.shutdown_asyncgens())
-        closing.add_done_callback(self.poke)
+        closing.add_done_callback(self.notify)
         await asyncio.sleep(0)  # Each gets its first step, even if the time is up.
         await self._until(lambda: self._out_of_time or closing.done())
         await self._cancel_stray_tasks()
@@ -128,8 +128,8 @@ class Teardown:
                     return
                 hook, context = self.hooks.popleft()
             job = Job(self._jobs, hook, (), context)
-            # From an errand, so that the hook does not run inside this task.
-            self._jobs.run_errand(self._start_hook, job)
+            # Posted, so that the hook does not run inside this task.
+            self._jobs.post(self._start_hook, job)
             await self._until_ended(job)
 
     def _start_hook(self, job: Job) -> None:

@@ -16,19 +16,22 @@ from contextvars import Context
 from typing import Any
 
 import sniffio
-from anyio.lowlevel import EventLoopToken
+from anyio.lowlevel import EventLoopToken, current_token
 
 from .._aio.private import AsyncioLoop
-from .._bridge.future import Milestone
+from .._bridge.future import Future, Promise
 from .._errors import logger
-from .._locks import Lock
+from .._interrupts import call_back, protected
+from .._locks import global_lock
 from .._selectors.choice import selector_opener
 from .._turn.callbacks import new_handle
+from .._turn.executor import submit_unbounded
+from .._turn.lifecycle import Phase
 from .._turn.turn import Turn
-from .current import clear_loop_locals, this_thread
 from .libraries import AsyncioTasks, TrioGuest
 from .options import Options
 from .teardown import Teardown
+from .this_thread import LocalValues, this_thread
 
 
 class LoopState(enum.Enum):
@@ -41,9 +44,9 @@ class LoopState(enum.Enum):
 
 
 class LoopThread:
-    def __init__(self, name: str, options: Options, handle: Any, group: Any) -> None:
+    def __init__(self, name: str, options: Options, group: object) -> None:
         self.name = name
-        self._options = options
+        self.options = options
         self._group = group
         self.turn = Turn(
             name,
@@ -54,94 +57,99 @@ class LoopThread:
             max_pending=options.max_pending,
             rebuild_threshold=options.rebuild_threshold,
             max_sleep=options.max_sleep,
+            wrong_thread=options.wrong_thread,
         )
-        self.turn.handle = handle
         self.turn.survives_exit = True
         self.jobs = self.turn.jobs
         # In an empty context, or the loop would keep its maker's context variables alive.
         self.aio: AsyncioLoop = Context().run(AsyncioLoop, self.turn)
-        self._library = (
-            Context().run(TrioGuest, self.aio, options.clock, self._lose_guest)
+        self.library = (
+            Context().run(TrioGuest, self.aio, self._publish_token, options.clock, self._crash)
             if options.library == "trio"
-            else AsyncioTasks(self.aio)
+            else AsyncioTasks(self.aio, self._publish_token)
         )
         self.teardown = Teardown(self.aio)
-        self.termination = Milestone(self.jobs.refuse_deadlock)
-        self.jobs.spawn = self._library.spawn
-        self.jobs.start_thread = self._start
+        self._end = Promise(self.jobs.refuse_deadlock)
+        self.termination = self._end.future
+        self.jobs.library = self.library
+        self.jobs.lifecycle.start_thread = self._start
 
-        # Any thread, holding the job queue's lock.
-        self.state = LoopState.NEW
+        # Any thread, holding the job queue's lock. `thread` may be read without it.
         self.thread: threading.Thread | None = None
         self._when_closing: set[Callable[[], None]] = set()
         self._told_to_finish = False
         self._unanswered: set[Callable[[int, float], None]] = set()
 
-        # Set by the loop's thread before _has_token.
+        # Set by the loop's thread before _started is done.
         self._token: EventLoopToken | None = None
-        self._has_token = threading.Event()
+        self._started = Promise(self.jobs.refuse_deadlock)
         # Loop thread only.
         self._probes = 0
 
         if options.clock is not None:
-            options.clock._attach(self)
+            options.clock.attach(self)
         with _living_lock:
             _living.add(self)
 
     # ---- Any thread ----
 
+    @property
+    def state(self) -> LoopState:
+        phase = self.jobs.lifecycle.phase
+        if phase is Phase.OPEN:
+            return LoopState.NEW if self.thread is None else LoopState.RUNNING
+        is_closed = self.termination.done() or phase is Phase.FORKED
+        return LoopState.CLOSED if is_closed else LoopState.CLOSING
+
     def _start(self) -> None:
         def run_in_empty_context() -> None:
             Context().run(self._main)
 
-        thread = Context().run(self._options.thread_factory, run_in_empty_context, self.name)
+        thread = Context().run(self.options.thread_factory, run_in_empty_context, self.name)
         if not isinstance(thread, threading.Thread):
             raise TypeError(f"thread_factory must return an unstarted Thread, not {thread!r}")
-        try:
-            Context().run(thread.start)  # On free-threaded builds it inherits this context.
-        except KeyboardInterrupt:  # While start() was waiting for a thread that does exist.
-            self._note_started(thread)
-            raise
-        self._note_started(thread)
-
-    def _note_started(self, thread: threading.Thread) -> None:
+        Context().run(thread.start)  # On free-threaded builds it inherits this context.
         self.thread = thread
-        self.jobs.start_thread = None
-        if self.state is LoopState.NEW:
-            self.state = LoopState.RUNNING
+        self.jobs.lifecycle.start_thread = None
 
+    @protected
     def token(self) -> EventLoopToken:
-        with self.jobs.lock:
-            if self.thread is None or self.jobs.refusal is not None:
-                self.jobs.open_door()
-        self._has_token.wait()
-        if self._token is None:
-            raise self.jobs.closed_error()
-        return self._token
+        if self.thread is None or self.jobs.lifecycle.phase >= Phase.SEALED:
+            self.jobs.admit()
+        self._started.future.result()
+        # The library could not start, and a job has it try again.
+        return self._token or submit_unbounded(self.turn, _fetch_token).result()
 
+    @protected
     def when_closing(self, listener: Callable[[], None]) -> None:
         with self.jobs.lock:
-            if self.jobs.refusal is not None or self.state is LoopState.CLOSING:
-                raise self.jobs.closed_error()
+            if self.jobs.lifecycle.phase is not Phase.OPEN:
+                raise self.jobs.lifecycle.closed_error()
             self._when_closing.add(listener)
 
+    @protected
     def forget_listener(self, listener: Callable[[], None]) -> None:
         with self.jobs.lock:
             self._when_closing.discard(listener)
 
-    def begin_closing(self, admit: Callable[[], bool]) -> None:
+    def begin_closing(self, admits_caller: Callable[[], bool]) -> None:
         with self.jobs.lock:
-            if self.state in (LoopState.CLOSING, LoopState.CLOSED):
-                return
-            self.state = LoopState.CLOSING
-            self.jobs.admit = admit
+            self.jobs.lifecycle.begin_closing(admits_caller)
 
     def announce_closing(self) -> None:
         with self.jobs.lock:
             listeners, self._when_closing = self._when_closing, set()
         self.jobs.cancel_timed()
         for listener in listeners:
-            listener()
+            call_back(listener)
+
+    def submitted(self) -> list[Future[Any]]:
+        """The futures of its unfinished jobs, and one for the turn of all that are queued."""
+        futures = [future for job in self.jobs.unfinished_jobs() if (future := job.future)]
+        reached = Promise()
+        if self.thread is not None and self.jobs.post(reached.succeed):
+            futures.append(reached.future)
+        return futures
 
     def finish(self) -> None:
         """Tear the loop down. It must already be refusing work."""
@@ -152,7 +160,7 @@ class LoopThread:
         if self.thread is None:
             self._release()
         else:
-            self.jobs.run_errand(self.teardown.begin)
+            self.jobs.post(self.teardown.begin)
 
     def post(self, fn: Callable[..., object], *args: Any) -> bool:
         return self.turn.callbacks.post(new_handle(fn, args, Context()))
@@ -170,11 +178,13 @@ class LoopThread:
 
     # ---- The manual clock, from any thread ----
 
+    @protected
     def clock_moved(self) -> None:
-        self._library.clock_moved()
+        self.library.clock_moved()
         with self.jobs.lock:
-            self.turn.doorbell.ring()
+            self.turn.waker.wake_by(-math.inf)
 
+    @protected
     def when_settled(self, report: Callable[[int, float], None]) -> None:
         turn = self.turn
 
@@ -184,7 +194,7 @@ class LoopThread:
 
         def report_if_idle() -> None:
             now = turn.now()
-            guest_delay = self._library.seconds_until_busy()
+            guest_delay = self.library.seconds_until_busy()
             if guest_delay <= 0:
                 turn.when_idle.append(report_if_idle)
             else:
@@ -203,7 +213,8 @@ class LoopThread:
 
     def _main(self) -> None:
         self.jobs.thread_id = threading.get_ident()
-        this_thread.loop, this_thread.group, this_thread.values = self.turn.handle, self._group, {}
+        this_thread.loop, this_thread.group = self.turn.handle, self._group
+        this_thread.local_values = LocalValues()
         # This outranks the context variable that comes with a job from a trio host.
         sniffio.thread_local.name = "asyncio"
         asyncio.set_event_loop(self.aio)
@@ -215,33 +226,29 @@ class LoopThread:
             self._crash(crash)
             self._salvage(root)
         finally:
-            clear_loop_locals()
+            this_thread.local_values.clear()
             asyncio.set_event_loop(None)
             sniffio.thread_local.name = this_thread.loop = this_thread.group = None
             self._release()
 
     async def _live(self) -> None:
-        self._library.start(self._publish_token)
-        await self.teardown.run(self._library.stop)
+        self.library.start()
+        await self.teardown.run(self.library.stop)
 
-    def _publish_token(self, token: EventLoopToken) -> None:
+    def _publish_token(self, token: EventLoopToken | None) -> None:
         self._token = token
-        self._has_token.set()
+        if not self._started.future.done():
+            self._started.succeed()
 
     def _crash(self, crash: BaseException) -> None:
-        logger.error("%s crashed", self.name, exc_info=crash)
-        with self.jobs.lock:
-            self.jobs.crash = self.jobs.crash or crash
-            self.jobs.refusal = f"{self.name} crashed ({crash!r}): open a new EventLoopGroup"
-        self.begin_closing(lambda: False)
-        self.jobs.cancel_all()
-        self.announce_closing()
-        self.teardown.abort_channels = True
-        self.finish()
-
-    def _lose_guest(self, crash: BaseException) -> None:
-        self._crash(crash)
-        self.jobs.fail_all()
+        if self.jobs.lifecycle.crash is None:
+            logger.error("%s crashed", self.name, exc_info=crash)
+            with self.jobs.lock:
+                self.jobs.lifecycle.note_crash(crash)
+            self.jobs.cancel_all()
+            self.announce_closing()
+            self.teardown.abort_channels = True
+            self.finish()
 
     def _salvage(self, root: asyncio.Task[None]) -> None:
         """Let cancelled work clean up, on parts that a user's code cannot have broken."""
@@ -251,7 +258,7 @@ class LoopThread:
         try:
             self.aio.run_until_complete(root)
         except BaseException as again:
-            if again is not self.jobs.crash:
+            if again is not self.jobs.lifecycle.crash:
                 logger.exception("%s could not clean up after its crash", self.name)
             self.jobs.fail_all()
             self.teardown.without_turns()
@@ -259,30 +266,37 @@ class LoopThread:
     def _release(self) -> None:
         self.teardown.without_turns()
         self.aio.close()
-        if self._options.clock is not None:
-            self._options.clock._detach(self)
+        if self.options.clock is not None:
+            self.options.clock.detach(self)
         with self.jobs.lock:
-            self.state = LoopState.CLOSED
             self.jobs.thread_id = 0
             unanswered, self._unanswered = self._unanswered, set()
         for report in unanswered:
             report(0, math.inf)
-        self._has_token.set()
-        self.termination._reach(self.jobs.crash)
+        self._publish_token(self._token)
+        if (crash := self.jobs.lifecycle.crash) is None:
+            self._end.succeed()
+        else:
+            self._end.fail(crash)
 
 
-_living_lock = Lock()
+async def _fetch_token() -> EventLoopToken:
+    return current_token()
+
+
+_living_lock = global_lock()
 _living: weakref.WeakSet[LoopThread] = weakref.WeakSet()  # Any thread, holding _living_lock.
 
 
 def _disown_after_fork() -> None:
-    global _living_lock
-    _living_lock = Lock()
+    if this_thread.loop is not None:
+        sniffio.thread_local.name = None
     this_thread.loop = this_thread.group = None
     for loop in _living:
-        loop.jobs.disown()
+        loop.jobs.lock.renew()
+        loop.jobs.lifecycle.advance(Phase.FORKED)
+        loop.turn.waker.sleeps_until = -math.inf  # The selector is the parent's too.
         loop.aio.disown()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_after_fork)
+os.register_at_fork(after_in_child=_disown_after_fork)

@@ -36,6 +36,7 @@ typedef struct {
     int wake_fd;
     int coarse_timeouts; /* The kernel, or a sandbox, refuses epoll_pwait2. */
     double waited;
+    char interrupted;
     Py_ssize_t read_limit;
     Py_ssize_t arena_size;
     char *arena; /* A turn's reads, end to end: bytes objects cannot be made without the GIL. */
@@ -275,6 +276,7 @@ Epoll_exchange(PyObject *object, PyObject *const *args, Py_ssize_t nargs)
     double started = timeout == 0 ? 0 : monotonic();
     count = wait_for_events(self, timeout);
     error = errno;
+    self->interrupted = count < 0 && error == EINTR;
     self->waited = timeout == 0 ? 0 : monotonic() - started;
     receive_all(self, count);
     Py_END_ALLOW_THREADS
@@ -402,7 +404,11 @@ static PyMethodDef methods[] = {
 };
 
 static PyGetSetDef properties[] = {{"name", Epoll_name, NULL, NULL, NULL}, {0}};
-static PyMemberDef members[] = {{"waited", T_DOUBLE, offsetof(Epoll, waited), READONLY, NULL}, {0}};
+static PyMemberDef members[] = {
+    {"waited", T_DOUBLE, offsetof(Epoll, waited), READONLY, NULL},
+    {"interrupted", T_BOOL, offsetof(Epoll, interrupted), READONLY, NULL},
+    {0},
+};
 
 static PyType_Slot type_slots[] = {
     {Py_tp_new, Epoll_new},

@@ -31,6 +31,10 @@ class Selector(Protocol):
     def waited(self) -> float:
         """Seconds that the last exchange() spent waiting, as opposed to working."""
 
+    @property
+    def interrupted(self) -> bool:
+        """Whether a signal ended the last exchange()'s wait."""
+
     def watch(self, fd: int, before: int, interest: int, sock: socket | None, /) -> None:
         """Change the interest in `fd`; 0 is none. RECEIVE needs `sock`."""
 

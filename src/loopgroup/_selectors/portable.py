@@ -6,9 +6,11 @@ import selectors
 import socket
 import time
 
+from .._errors import logger
 from .contract import READ, READ_LIMIT, RECEIVE, TURN_READ_LIMIT, WRITE, Events, Payload
 
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+_SELECT_LIMIT = 1024  # FD_SETSIZE
 
 
 def send_once(sock: socket.socket, payload: Payload) -> int:
@@ -32,15 +34,19 @@ def receive_once(sock: socket.socket, limit: int) -> bytes | int | None:
 
 
 class PortableSelector:
+    interrupted = False  # The standard library waits again after a signal.
+
     def __init__(self, name: str, selector: selectors.BaseSelector) -> None:
         self.name = name
         self.waited = 0.0  # Loop thread only.
+        self._has_refused = False  # Loop thread only.
         self._selector = selector
         with contextlib.ExitStack() as resources:
             resources.callback(selector.close)
             self._bell, self._bell_push = socket.socketpair()
             for end in (self._bell, self._bell_push):
                 resources.enter_context(end).setblocking(False)
+            self._require_in_range(self._bell.fileno())
             selector.register(self._bell.fileno(), READ, self._bell)
             self._resources = resources.pop_all()
 
@@ -48,6 +54,7 @@ class PortableSelector:
         events = interest & (READ | WRITE)
         receiver = sock if interest & RECEIVE else None
         if not before:
+            self._require_in_range(fd)
             self._selector.register(fd, events, receiver)
         elif interest:
             self._selector.modify(fd, events, receiver)
@@ -55,6 +62,15 @@ class PortableSelector:
             # A modify() that failed has already dropped the key.
             with contextlib.suppress(KeyError):
                 self._selector.unregister(fd)
+
+    def _require_in_range(self, fd: int) -> None:
+        """select() would accept it now, and then fail for every descriptor."""
+        if fd >= _SELECT_LIMIT and isinstance(self._selector, selectors.SelectSelector):
+            reason = f"select() cannot watch descriptor {fd}: use selector='auto' or 'poll'"
+            if not self._has_refused:
+                self._has_refused = True
+                logger.error("%s", reason)
+            raise OSError(errno.EMFILE, reason)
 
     def send(self, socks: list[socket.socket], payloads: list[Payload], sent: list[int]) -> None:
         sent.extend(map(send_once, socks, payloads))

@@ -20,7 +20,24 @@ _PAUSE = 0.1
 # A shortage that returns within this many seconds is the same one, and is not logged again.
 _SAME_SHORTAGE = 10.0
 _SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
+# One connection failed before it was accepted, and the next is worth trying at once.
+_ONE_CONNECTIONS = {
+    *(errno.ECONNABORTED, errno.ECONNRESET, errno.EPROTO, errno.ETIMEDOUT, errno.EINTR),
+    *(errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH),
+}
 _BROKEN_LISTENER = {errno.EBADF, errno.EINVAL, errno.ENOTSOCK}
+
+
+class ShortageLog:
+    """One line for a shortage, however long it lasts. One thread at a time."""
+
+    def __init__(self) -> None:
+        self._last = -inf
+
+    def note(self, message: str) -> None:
+        if monotonic() - self._last > _SAME_SHORTAGE:
+            logger.error("%s", message)
+        self._last = monotonic()
 
 
 class Acceptor:
@@ -40,7 +57,7 @@ class Acceptor:
         self._on_accept = on_accept
         self._on_failure = on_failure
         self._pause: TimerHandle | None = None
-        self._last_shortage = -inf
+        self._shortages = ShortageLog()
 
     def start(self) -> None:
         try:
@@ -66,6 +83,7 @@ class Acceptor:
             self._turn.poller.remove_callback(fd, READ)
 
     def _accept(self, listener: socket.socket, most: int) -> None:
+        failures = 0
         for _ in range(most):
             if not self._wanted():
                 return
@@ -74,21 +92,23 @@ class Acceptor:
             except BlockingIOError:
                 return
             except OSError as error:
-                if error.errno in _SHORTAGES:
-                    return self._wait_out(error)
                 if error.errno in _BROKEN_LISTENER:
                     return self._on_failure(error)
-                continue  # That one connection failed before it was accepted.
-            self._on_accept(sock, address)
+                failures += 1
+                if error.errno not in _ONE_CONNECTIONS or failures == _ACCEPTS_PER_TURN:
+                    return self._wait_out(error)
+            else:
+                self._on_accept(sock, address)
 
     def _wait_out(self, error: OSError) -> None:
-        if monotonic() - self._last_shortage > _SAME_SHORTAGE:
-            logger.error(
-                "cannot accept connections (%s), and will retry every %g s: "
-                "raise the limit (ulimit -n), or set max_connections",
-                error.strerror,
-                _PAUSE,
-            )
-        self._last_shortage = monotonic()
+        remedy = (
+            "raise the limit (ulimit -n), or set max_connections"
+            if error.errno in _SHORTAGES
+            else "check the firewall and the security policy that this process runs under"
+        )
+        self._shortages.note(
+            f"cannot accept connections ({error.strerror}), and will retry every {_PAUSE:g} s: "
+            + remedy
+        )
         self._stop()  # The listener stays readable, and would make the loop spin.
         self._pause = self._turn.callbacks.call_later(_PAUSE, self.start, context=Context())

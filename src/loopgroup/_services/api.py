@@ -18,12 +18,14 @@ from .._channel.channel import Channel
 from .._channel.opening import Initializer
 from .._channel.streams import DatagramStream
 from .._checks import require_count, require_plain_function, require_seconds
-from .._loop.current import this_thread
 from .._loop.event_loop import EventLoop
-from .._loop.submission import discard_channel, run_on
+from .._loop.registration import discard_channel
+from .._loop.this_thread import this_thread
+from .._turn.executor import EventExecutor, run_on, turn_of
 from . import dialing, listeners
-from .client import Recipe
+from .options import ServeOptions
 from .server import Server
+from .service import Service
 
 Handler = Callable[[Any], Awaitable[object]]
 OnError = Callable[[BaseException, Channel], object]
@@ -78,12 +80,19 @@ class Services:
             on_error: `on_error(exception, channel)`, a plain function run on the
                 connection's loop. That connection closes, and the service goes on.
         """
-        recipe = Recipe(
-            handler, initializer, messages, protocol_factory, tls, handshake_timeout, on_error
+        options = ServeOptions(
+            handler=handler,
+            initializer=initializer,
+            messages=messages,
+            protocol_factory=protocol_factory,
+            tls=tls,
+            handshake_timeout=handshake_timeout,
+            max_connections=max_connections,
+            on_error=on_error,
         )
-        await _check_options(max_connections, backlog, acceptor)
+        await _check_options(backlog, acceptor)
         socks = await listeners.listen_tcp(host, port, backlog, reuse_port)
-        await self._serve(socks, recipe, acceptor, max_connections, task_status)
+        await self._serve(socks, options, acceptor, task_status)
 
     async def serve_unix(
         self,
@@ -108,13 +117,20 @@ class Services:
         """
         if path is None:
             raise TypeError("serve_unix() needs the path of the socket")
-        recipe = Recipe(
-            handler, initializer, messages, protocol_factory, tls, handshake_timeout, on_error
+        options = ServeOptions(
+            handler=handler,
+            initializer=initializer,
+            messages=messages,
+            protocol_factory=protocol_factory,
+            tls=tls,
+            handshake_timeout=handshake_timeout,
+            max_connections=max_connections,
+            on_error=on_error,
         )
-        await _check_options(max_connections, backlog, acceptor)
+        await _check_options(backlog, acceptor)
         sock, remove_file = listeners.listen_unix(os.fspath(path), backlog, mode)
         try:
-            await self._serve([sock], recipe, acceptor, max_connections, task_status)
+            await self._serve([sock], options, acceptor, task_status)
         finally:
             remove_file()
 
@@ -137,16 +153,23 @@ class Services:
         """`serve_tcp` on a bound socket, such as an inherited one. It is closed at the end."""
         claims.require_open_socket(sock)
         assert sock is not None
-        recipe = Recipe(
-            handler, initializer, messages, protocol_factory, tls, handshake_timeout, on_error
+        options = ServeOptions(
+            handler=handler,
+            initializer=initializer,
+            messages=messages,
+            protocol_factory=protocol_factory,
+            tls=tls,
+            handshake_timeout=handshake_timeout,
+            max_connections=max_connections,
+            on_error=on_error,
         )
         address = sock.getsockname()
         if sock.type != socket.SOCK_STREAM or not address or address[1:2] == (0,):
             raise ValueError("serve_socket() needs a stream socket that is bound to an address")
-        await _check_options(max_connections, backlog, acceptor)
+        await _check_options(backlog, acceptor)
         if backlog is not None or not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
             listeners.listen(sock, backlog)
-        await self._serve([sock], recipe, acceptor, max_connections, task_status)
+        await self._serve([sock], options, acceptor, task_status)
 
     async def connect_tcp(
         self,
@@ -158,7 +181,7 @@ class Services:
         tls: ssl.SSLContext | bool | None = None,
         server_hostname: str | None = None,
         handshake_timeout: float = 10.0,
-        loop: EventLoop | None = None,
+        loop: EventExecutor | None = None,
     ) -> Any:
         """Connect, and return the channel's `stream()`, or with `messages` its `messages()`.
 
@@ -184,7 +207,7 @@ class Services:
         tls: ssl.SSLContext | bool | None = None,
         server_hostname: str | None = None,
         handshake_timeout: float = 10.0,
-        loop: EventLoop | None = None,
+        loop: EventExecutor | None = None,
     ) -> Any:
         """`connect_tcp` to a Unix socket."""
 
@@ -202,7 +225,7 @@ class Services:
         host: str = "127.0.0.1",
         initializer: Initializer | None = None,
         reuse_port: bool = False,
-        loop: EventLoop | None = None,
+        loop: EventExecutor | None = None,
     ) -> DatagramStream:
         """Bind a UDP socket, and return its `messages()`, which is an `anyio.abc.UDPSocket`."""
 
@@ -216,9 +239,8 @@ class Services:
     async def _serve(
         self,
         socks: list[socket.socket],
-        recipe: Recipe,
+        options: ServeOptions,
         acceptor: Services | None,
-        max_connections: int | None,
         task_status: TaskStatus[Server],
     ) -> None:
         with contextlib.ExitStack() as stack:
@@ -226,8 +248,8 @@ class Services:
                 stack.callback(claims.release, claims.claim(sock), sock)
                 stack.enter_context(sock)
             accepting_loop = (acceptor or self)._choose()
-            server = Server(socks, recipe, self._choose, accepting_loop, max_connections)
-            await server._serve(self._loops, task_status)
+            service = Service(socks, options, self._choose, accepting_loop)
+            await service.serve(self._loops, lambda: task_status.started(Server(service)))
 
     async def _connect(
         self,
@@ -237,7 +259,7 @@ class Services:
         tls: ssl.SSLContext | bool | None,
         server_hostname: str | None,
         handshake_timeout: float,
-        loop: EventLoop | None,
+        loop: EventExecutor | None,
     ) -> Any:
         if initializer is not None:
             require_plain_function(initializer, "initializer")
@@ -247,8 +269,8 @@ class Services:
         context = dialing.client_context(tls, server_hostname)
         await anyio.lowlevel.checkpoint_if_cancelled()
         if loop is None:
-            loop = this_thread.loop if this_thread.loop in self._loops else None
-        turn = (loop or self._choose())._turn
+            loop = next((own for own in self._loops if own is this_thread.loop), None)
+        turn = turn_of(loop or self._choose())
 
         async def connect() -> Any:
             sock = await open_socket()
@@ -259,13 +281,9 @@ class Services:
         return await run_on(turn, connect, (), discard=lambda s: discard_channel(s.channel))
 
 
-async def _check_options(
-    max_connections: int | None, backlog: int | None, acceptor: Services | None
-) -> None:
+async def _check_options(backlog: int | None, acceptor: Services | None) -> None:
     if acceptor is not None and not isinstance(acceptor, Services):
         raise TypeError(f"acceptor must be an EventLoopGroup, not {type(acceptor).__name__}")
-    if max_connections is not None:
-        require_count(max_connections, "max_connections")
     if backlog is not None:
         require_count(backlog, "backlog", least=0)
     await anyio.lowlevel.checkpoint_if_cancelled()

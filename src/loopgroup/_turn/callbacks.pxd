@@ -1,13 +1,12 @@
 cimport cython
 
-cdef object copy_context, heappop, heappush
+from .waker cimport Waker
 
-cdef class Doorbell:
-    cdef readonly object lock
-    cdef public object wake
-    cdef public bint asleep
-    cdef readonly long long wakeups
-    cpdef ring(self)
+cdef extern from "pythread.h":
+    unsigned long get_ident "PyThread_get_thread_ident"()
+
+cdef object copy_context, heappop, heappush
+cdef double inf
 
 cdef class Runnable:
     cdef object __weakref__
@@ -23,18 +22,21 @@ cdef class Handle(Runnable):
 cpdef Handle new_handle(callback, tuple args, context)
 
 cdef class TimerHeap
+cdef class Callbacks
 
 cdef class TimerHandle(Handle):
     cdef readonly double deadline
     cdef TimerHeap heap
 
+@cython.locals(timer=TimerHandle)
+cpdef TimerHandle new_timer(TimerHeap heap, double deadline, callback, tuple args, context)
+
 cdef class TimerHeap:
+    cdef Callbacks owner
     cdef list _entries
     cdef readonly Py_ssize_t live
     cdef readonly long long next_rank
-    cdef readonly double earliest
-    @cython.locals(timer=TimerHandle)
-    cpdef TimerHandle add(self, double deadline, long long rank, callback, tuple args, context)
+    cpdef push(self, TimerHandle timer, long long rank)
     cdef note_cancelled(self)
     cpdef pop_due(self, double now, list due)
     cpdef double next_deadline(self) except? -1
@@ -42,12 +44,17 @@ cdef class TimerHeap:
 cdef TimerHandle _timer_of(tuple entry)
 
 cdef class Callbacks:
-    cdef readonly Doorbell doorbell
+    cdef readonly Waker waker
+    cdef object _wrong_thread
+    cdef public unsigned long thread_id
+    cdef public bint is_strict
     cdef readonly object now
     cdef readonly list ready
     cdef readonly TimerHeap timers
     cdef list _foreign
     cdef bint has_foreign, closed
     cdef TimerHandle _add_timer(self, double when, callback, tuple args, context)
+    @cython.locals(owner=cython.ulong)
+    cpdef bint is_foreign(self) except -1
     cpdef bint post(self, Handle handle) except -1
     cdef admit_foreign(self)

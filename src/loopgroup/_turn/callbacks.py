@@ -1,41 +1,23 @@
-"""asyncio's callbacks and timers, and the bell that wakes a sleeping loop."""
+"""asyncio's callbacks and timers."""
 
 from __future__ import annotations
 
+import asyncio
+import threading
 from collections.abc import Callable
 from contextvars import Context, copy_context
 from heapq import heapify, heappop, heappush
 from math import inf
 from typing import Any
 
-from .._locks import Lock
+from .._errors import WrongThreadError
+from .._interrupts import protected
+from .waker import Waker
+from .wrong_thread import WrongThreadPolicy
 
-
-class Doorbell:
-    """Wakes the loop only if it is asleep or about to be, and at most once per sleep.
-
-    Its lock guards everything that other threads hand to the loop. The loop sets `asleep`
-    and looks for work under that lock, so a producer either is seen or sees the flag.
-    """
-
-    __slots__ = ("asleep", "lock", "wake", "wakeups")
-
-    def __init__(self, wake: Callable[[], None]) -> None:
-        self.renew_lock()
-        # Any thread, holding lock.
-        self.wake = wake
-        self.asleep = False
-        self.wakeups = 0
-
-    def renew_lock(self) -> None:
-        self.lock = Lock()
-
-    def ring(self) -> None:
-        """Call it holding the lock, which keeps the selector from closing meanwhile."""
-        if self.asleep:
-            self.wake()  # First: a Ctrl-C in between must not leave it asleep but marked awake.
-            self.asleep = False
-            self.wakeups += 1
+# Compiled, this name is the C function, which an import could not assign to.
+get_ident: Callable[[], int]
+globals()["get_ident"] = threading.get_ident
 
 
 class Runnable:
@@ -107,43 +89,47 @@ class TimerHandle(Handle):
         return self.deadline
 
     def cancel(self) -> None:
+        heap = self.heap
+        if heap is not None and heap.owner is not None and heap.owner.is_foreign():
+            heap.owner.hand_over("a timer's cancel()", self.cancel)
+            self.is_cancelled = True  # At once, or it could fire before its owner hears.
+            return
         self.is_cancelled = True
         self.callback = None
         self.args = ()
-        heap = self.heap
         if heap is not None:
             self.heap = None
             heap.note_cancelled()
 
 
+def new_timer(
+    heap: TimerHeap, deadline: float, callback: Any, args: tuple[Any, ...], context: Any
+) -> TimerHandle:
+    timer = TimerHandle.__new__(TimerHandle)
+    timer.callback = callback
+    timer.args = args
+    timer.context = context
+    timer.is_cancelled = False
+    timer.deadline = deadline
+    timer.heap = heap
+    return timer
+
+
 class TimerHeap:
-    """Timers by deadline, then by rank. Its owner supplies the thread or the lock."""
+    """Timers by deadline, then by rank. It belongs to its owner's thread, or else to a lock."""
 
-    __slots__ = ("_entries", "earliest", "live", "next_rank")
+    __slots__ = ("_entries", "live", "next_rank", "owner")
 
-    def __init__(self) -> None:
+    def __init__(self, owner: Callbacks | None) -> None:
+        self.owner = owner
         self._entries: list[tuple[float, int, TimerHandle]] = []
         self.live = 0
         self.next_rank = 0
-        # No timer is due before this. A cancelled one can leave it too early.
-        self.earliest = inf
 
-    def add(
-        self, deadline: float, rank: int, callback: Any, args: tuple[Any, ...], context: Any
-    ) -> TimerHandle:
-        timer = TimerHandle.__new__(TimerHandle)
-        timer.callback = callback
-        timer.args = args
-        timer.context = context
-        timer.is_cancelled = False
-        timer.deadline = deadline
-        timer.heap = self
-        heappush(self._entries, (deadline, rank, timer))
+    def push(self, timer: TimerHandle, rank: int) -> None:
+        heappush(self._entries, (timer.deadline, rank, timer))
         self.live += 1
         self.next_rank += 1
-        if deadline < self.earliest:
-            self.earliest = deadline
-        return timer
 
     def note_cancelled(self) -> None:
         self.live -= 1
@@ -167,8 +153,7 @@ class TimerHeap:
         entries = self._entries
         while entries and _timer_of(entries[0]).is_cancelled:
             heappop(entries)
-        self.earliest = _timer_of(entries[0]).deadline if entries else inf
-        return self.earliest
+        return _timer_of(entries[0]).deadline if entries else inf
 
 
 def _timer_of(entry: tuple[float, int, TimerHandle]) -> TimerHandle:
@@ -178,15 +163,32 @@ def _timer_of(entry: tuple[float, int, TimerHandle]) -> TimerHandle:
 class Callbacks:
     """What the next turn will run. The call_* methods are the asyncio loop's own."""
 
-    __slots__ = ("_foreign", "closed", "doorbell", "has_foreign", "now", "ready", "timers")
+    __slots__ = (
+        "_foreign",
+        "_wrong_thread",
+        "closed",
+        "has_foreign",
+        "is_strict",
+        "now",
+        "ready",
+        "thread_id",
+        "timers",
+        "waker",
+    )
 
-    def __init__(self, doorbell: Doorbell, now: Callable[[], float]) -> None:
-        self.doorbell = doorbell
+    def __init__(
+        self, waker: Waker, now: Callable[[], float], wrong_thread: WrongThreadPolicy
+    ) -> None:
+        self.waker = waker
         self.now = now
+        self._wrong_thread = wrong_thread
+        # Written by the loop thread, read by any.
+        self.thread_id = 0  # While the loop runs.
+        self.is_strict = False  # In debug mode.
         # Loop thread only.
         self.ready: list[Any] = []
-        self.timers = TimerHeap()
-        # Any thread, holding the doorbell's lock. The loop also reads the flags without
+        self.timers = TimerHeap(self)
+        # Any thread, holding the waker's lock. The loop also reads the flags without
         # it, as hints that it checks again before it sleeps.
         self._foreign: list[Handle] = []
         self.has_foreign = False
@@ -195,9 +197,12 @@ class Callbacks:
     def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> Handle:
         if self.closed:
             raise RuntimeError("Event loop is closed")
+        handle = new_handle(callback, args, context)
+        if self.is_foreign():
+            _hand_over_callback(self, handle)
+            return handle
         if self.has_foreign:
             self.admit_foreign()  # They came first.
-        handle = new_handle(callback, args, context)
         self.ready.append(handle)
         return handle
 
@@ -228,32 +233,68 @@ class Callbacks:
             raise ValueError("the time is NaN: pass a number of seconds, or math.inf for never")
         if context is None:
             context = copy_context()
-        return self.timers.add(when, self.timers.next_rank, callback, args, context)
+        timer = new_timer(self.timers, when, callback, args, context)
+        if self.is_foreign():
+            self.hand_over("loop.call_at()", self._push_timer, timer)
+        else:
+            self.timers.push(timer, self.timers.next_rank)
+        return timer
+
+    def _push_timer(self, timer: TimerHandle) -> None:
+        self.timers.push(timer, self.timers.next_rank)
+
+    def is_foreign(self) -> bool:
+        """Whether the loop is running, on a thread other than the caller's."""
+        owner = self.thread_id
+        return owner != 0 and owner != get_ident()  # noqa: F821
+
+    def complain(self, call: str) -> None:
+        """Warn of a call from a foreign thread, or raise."""
+        self._wrong_thread.complain(call, self.thread_id, must_raise=self.is_strict)
+
+    @protected
+    def hand_over(self, call: str, fn: Callable[..., object], *args: Any) -> None:
+        """Complain, and unless that raises, have the loop's thread call `fn(*args)`."""
+        self.complain(call)
+        self.post(new_handle(fn, args, None))
 
     def post(self, handle: Handle) -> bool:
         """From any thread. False if the loop has closed."""
-        lock = self.doorbell.lock
+        lock = self.waker.lock
         lock.acquire_on_read  # noqa: B018 (`with` makes this path a third slower on 3.14)
         try:
             if self.closed:
                 return False
             self._foreign.append(handle)
             self.has_foreign = True
-            self.doorbell.ring()
+            self.waker.wake_by(-inf)
         finally:
             lock.release()
         return True
 
     def admit_foreign(self) -> None:
-        with self.doorbell.lock:
+        with self.waker.lock:
             # Lower the flag first: a signal handler may post between these lines.
             self.has_foreign = False
             arrived, self._foreign = self._foreign, []
         self.ready.extend(arrived)
 
     def close(self) -> None:
-        with self.doorbell.lock:
+        with self.waker.lock:
             self.closed = True
         self.admit_foreign()
         self.ready = []
-        self.timers = TimerHeap()
+        self.timers = TimerHeap(None)
+
+
+@protected
+def _hand_over_callback(callbacks: Callbacks, handle: Handle) -> None:
+    try:
+        callbacks.complain("loop.call_soon()")
+    except WrongThreadError:
+        # A future that has been set cannot be set again, and a task that missed the news
+        # could not even be cancelled. So that much is passed on, as well as raising.
+        if len(handle.args) == 1 and asyncio.isfuture(handle.args[0]) and handle.args[0].done():
+            callbacks.post(handle)
+        raise
+    callbacks.post(handle)

@@ -8,18 +8,56 @@ import traceback
 from collections.abc import Callable, Coroutine
 from contextvars import Context, copy_context
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
+from weakref import WeakSet
 
 import anyio
 import outcome
+from sniffio import current_async_library_cvar
 
 from .._bridge.cancellation import CANCELLATIONS, Ending
+from .._bridge.future import Failure, Future, settle
 from .._bridge.waiter import in_trio
+from .._interrupts import protected
+from .._locks import Lock
 from .callbacks import Runnable, TimerHandle
 
-if TYPE_CHECKING:
-    from .._bridge.future import Future
-    from .jobs import JobQueue
+
+class Library(Protocol):
+    """What a loop's async jobs run under. Loop thread only."""
+
+    def ensure_started(self) -> None:
+        """Called before each job, which fails if this does."""
+
+    def spawn(self, coroutine: Coroutine[Any, Any, None], context: Context, name: str) -> object:
+        """Start a task, and return it."""
+
+
+class Queue(Protocol):
+    """What a job needs from the queue that it is offered to."""
+
+    name: str
+    lock: Lock
+    library: Library
+    failures: WeakSet[Failure]
+    report: Callable[[dict[str, Any]], None]
+
+    def withdraw(self, job: Job) -> bool: ...
+
+    def request_cancel(self, job: Job) -> None: ...
+
+    def finish(self, job: Job, ending: Ending) -> None: ...
+
+    def refuse_deadlock(self, call: str) -> None: ...
+
+
+def travelling_context() -> Context:
+    """A copy of the caller's context variables, for work that runs on another thread."""
+    context = copy_context()
+    # anyio.run() names its library here. A worker thread would inherit that, and believe it.
+    if current_async_library_cvar.get() is not None:
+        context.run(current_async_library_cvar.set, None)
+    return context
 
 
 class Stage(enum.Enum):
@@ -39,6 +77,7 @@ class Job(Runnable):
         "_task",
         "call",
         "ending",
+        "future",
         "is_async",
         "on_end",
         "queue",
@@ -49,17 +88,18 @@ class Job(Runnable):
 
     def __init__(
         self,
-        queue: JobQueue,
+        queue: Queue,
         fn: Callable[..., Any],
         args: tuple[Any, ...],
         context: Context | None = None,
     ) -> None:
         self.queue = queue
         if context is None:
-            context = copy_context()
+            context = travelling_context()
         # The thread that moved the job to its present stage.
         self.call: tuple[Callable[..., Any], tuple[Any, ...], Context] | None = (fn, args, context)
         self.on_end: Callable[[Job], None] | None = report_failure
+        self.future: Future[Any] | None = None
         self.ending: Ending = None
         # Any thread, holding the queue's lock.
         self.stage = Stage.NEW
@@ -70,12 +110,32 @@ class Job(Runnable):
         self._task: object = None
         self._scope: anyio.CancelScope | None = None
 
+    def report_to(self, future: Future[Any]) -> None:
+        """Before it is offered: have its ending settle `future`."""
+        self.future = future
+        self.on_end = lambda job: settle(future, job.take_ending())
+
+    def end(self, ending: Ending) -> None:
+        with self.queue.lock:
+            on_end = self.on_end
+            self.stage = Stage.ENDED
+            self.ending = ending
+            self.call = self.on_end = self.future = None
+        assert on_end is not None
+        try:
+            on_end(self)
+        except BaseException as error:
+            self.queue.report({"message": "Exception in a job's done callback", "exception": error})
+
+    @protected
     def withdraw(self) -> bool:
         return self.queue.withdraw(self)
 
+    @protected
     def request_cancel(self) -> None:
         self.queue.request_cancel(self)
 
+    @protected
     def abandon(self) -> None:
         """Its waiter has left, so a failure is logged instead."""
         with self.queue.lock:
@@ -95,8 +155,9 @@ class Job(Runnable):
     def refuse_deadlock(self, call: str) -> None:
         self.queue.refuse_deadlock(call)
 
-    def note_failure(self, future: Future[Any]) -> None:
-        self.queue.note_failure(future)
+    def note_failure(self, failure: Failure) -> None:
+        with self.queue.lock:
+            self.queue.failures.add(failure)
 
     def report_unseen(self, error: BaseException) -> None:
         self.queue.report({"message": "Nobody looked at this job's failure", "exception": error})
@@ -104,13 +165,15 @@ class Job(Runnable):
     def run(self) -> None:
         assert self.call is not None
         fn, args, context = self.call
+        library = self.queue.library
         ending: Ending
         try:
+            library.ensure_started()
             result = context.run(fn, *args)
             if type(result) is CoroutineType or isinstance(result, Coroutine):
                 self.is_async = True
                 # Kept, because asyncio would let a task that nothing refers to be collected.
-                self._task = self.queue.spawn(self._drive(result), context, _name_of(result))
+                self._task = library.spawn(self._drive(result), context, _name_of(result))
                 return
             ending = outcome.Value(result)
         except BaseException as error:
@@ -151,8 +214,8 @@ class TimedJob(Job):
     fixed_rate = False
 
 
-class Errand(Runnable):
-    """An internal call that keeps its place among the jobs, but is never refused."""
+class InternalCall(Runnable):
+    """It keeps its place among the jobs, but takes no room and is never cancelled."""
 
     __slots__ = ("_args", "_fn")
 

@@ -1,12 +1,12 @@
-"""A loop's job queue: what it accepts, in what order, and what becomes of it."""
+"""A loop's job queue: the order of its jobs, and their way from offer to end."""
 
 from __future__ import annotations
 
 import enum
 import threading
 import weakref
-from collections import OrderedDict, deque
-from collections.abc import Callable, Coroutine
+from collections import OrderedDict
+from collections.abc import Callable
 from contextvars import Context
 from math import inf
 from typing import Any
@@ -14,26 +14,21 @@ from typing import Any
 import outcome
 
 from .._bridge.cancellation import Ending
-from .._bridge.future import Future
+from .._bridge.future import Failure
+from .._bridge.waiter import Waiter
 from .._errors import DeadlockError, LoopClosedError, logger
-from .callbacks import Callbacks, Runnable, TimerHandle, TimerHeap, new_handle
-from .job import Errand, Job, Stage, TimedJob
+from .callbacks import Callbacks, Runnable, new_handle
+from .job import InternalCall, Job, Library, Stage, TimedJob
+from .lifecycle import Kind, Lifecycle, Phase
+from .timers import Timers
 
 
-class Room(enum.Enum):
+class WhenFull(enum.Enum):
     """What an offer does about `max_pending`."""
 
-    NEEDED = "fail if there is none"
-    AWAITED = "wait in line for it"
-    EXEMPT = "take none"
-
-
-class Mercy(enum.IntEnum):
-    """What a closing loop does with the work that it still admits."""
-
-    FULL = enum.auto()  # Runs it.
-    CLEAN_UP = enum.auto()  # Runs only what is awaited: that is cancelled work cleaning up.
-    NONE = enum.auto()  # Cancels it: the shutdown timeout has passed.
+    REJECT = "fail if there is no room"
+    WAIT = "wait in line for room"
+    BYPASS = "take no room"
 
 
 def _log(context: dict[str, Any]) -> None:
@@ -41,54 +36,50 @@ def _log(context: dict[str, Any]) -> None:
 
 
 class JobQueue:
+    # Set by the layers above, before the first job.
+    library: Library
+
     def __init__(self, name: str, callbacks: Callbacks, max_pending: int | None) -> None:
         self.name = name
         self._callbacks = callbacks
-        self._doorbell = callbacks.doorbell
-        self.lock = callbacks.doorbell.lock
+        self._waker = callbacks.waker
+        self.lock = callbacks.waker.lock
         self._max_pending = inf if max_pending is None else max_pending
+        self.report: Callable[[dict[str, Any]], None] = _log  # Replaced before the first job.
 
-        # Set by the layers above, before the first job.
-        self.report: Callable[[dict[str, Any]], None] = _log
-        self.spawn: Callable[[Coroutine[Any, Any, None], Context, str], object]
-
-        # Any thread, holding lock. The loop also reads the two flags without it, as hints
-        # that it checks again before it sleeps; statistics read the counts without it.
-        self.start_thread: Callable[[], None] | None = None
+        # Any thread, holding lock. Lengths and counts are also read without it: for
+        # statistics, and by the loop as hints, which it checks again before it sleeps.
+        self.lifecycle = Lifecycle(name)
+        self.timers = Timers(callbacks.waker, callbacks.now)
         self._queue: OrderedDict[Runnable, None] = OrderedDict()
-        self._line: OrderedDict[Job, threading.Event | None] = OrderedDict()
-        self._tail: deque[Job] = deque()
-        self.timers = TimerHeap()
+        self._tail: OrderedDict[Job, None] = OrderedDict()
+        self._line: OrderedDict[Job, Waiter | None] = OrderedDict()
         self._unfinished: set[Job] = set()
-        self._held = False
-        self.runnable = False
-        self.needs_turn = False
+        self._is_held = False
         self.pending = 0
-        self.tail_count = 0
-        self.failed_futures: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
-        self.admit: Callable[[], bool] | None = None
+        self.failures: weakref.WeakSet[Failure] = weakref.WeakSet()
         self.on_idle: list[Callable[[], None]] = []
-        self.mercy = Mercy.FULL
-        self.cut_short = False
-        self.refusal: str | None = None
-        self.crash: BaseException | None = None
-        self.forked = False
-        self._takes_errands = True
 
         # Written by the loop thread, read by any.
         self.thread_id = 0
 
     # ---- Offering, from any thread ----
 
-    def offer(self, job: Job, room: Room, admitted: threading.Event | None = None) -> bool:
-        """False if it needs room and there is none. `admitted` is set once it has room."""
+    def admit(self, *, awaited: bool = False) -> bool:
+        """Raise if a job would be refused, or else say whether it would run."""
         with self.lock:
-            runs = self.open_door(awaited=room is Room.AWAITED) and not job.stop_requested
+            return self.lifecycle.admit(Kind.AWAITED_JOB if awaited else Kind.JOB)
+
+    def offer(self, job: Job, when_full: WhenFull, admitted: Waiter | None = None) -> bool:
+        """False if it was rejected. `admitted` is woken once it no longer waits for room."""
+        kind = Kind.AWAITED_JOB if when_full is WhenFull.WAIT else Kind.JOB
+        with self.lock:
+            runs = self.lifecycle.admit(kind) and not job.stop_requested
             if not runs:
                 pass
-            elif room is Room.EXEMPT or self.pending < self._max_pending:
-                self._enqueue(job, takes_room=room is not Room.EXEMPT)
-            elif room is Room.NEEDED:
+            elif when_full is WhenFull.BYPASS or self.pending < self._max_pending:
+                self._enqueue(job, when_full is not WhenFull.BYPASS)
+            elif when_full is WhenFull.REJECT:
                 return False
             else:
                 job.stage = Stage.IN_LINE
@@ -96,92 +87,62 @@ class JobQueue:
                 self._unfinished.add(job)
                 return True
         if admitted is not None:
-            admitted.set()
+            admitted.wake()
         if not runs:
             self._end(job, None)
         return True
 
     def offer_tail(self, job: Job) -> None:
         with self.lock:
-            if self.open_door():
+            if self.lifecycle.admit(Kind.JOB):
                 job.stage = Stage.QUEUED
                 self._unfinished.add(job)
-                self._tail.append(job)
-                self.tail_count += 1
-                self._announce()
+                self._tail[job] = None
+                self._wake_if_runnable()
 
     def offer_timed(self, job: TimedJob) -> None:
         with self.lock:
-            self.open_door()
-            if self.admit is None:
-                job.rank = self.timers.next_rank
-                self._arm(job)
-                return
-        self._end(job, None)  # A closing loop keeps no timers.
+            if self.lifecycle.admit(Kind.TIMER):
+                return self.timers.add(job)
+        self._end(job, None)
 
-    def offer_sequel(self, job: Job) -> None:
+    def offer_continuation(self, job: Job) -> None:
         """Queue the next step of accepted work. If the loop refuses it, it is cancelled."""
         try:
-            self.offer(job, Room.EXEMPT)
+            self.offer(job, WhenFull.BYPASS)
         except LoopClosedError:
             self._end(job, None)
 
     def offer_callback(self, job: Job) -> None:
-        """Queue a done callback: the end of accepted work, which a closing loop still owes."""
         with self.lock:
-            if self.refusal is not None or self.start_thread is not None:
-                self.open_door()
+            self.lifecycle.admit(Kind.DONE_CALLBACK)
             job.stage = Stage.RUNNING  # So that cancel_all() cannot withdraw it.
-            self._unfinished.add(job)
-            self.run_errand(job.run)
+            # Past the timeout it still runs, but a chain of them must not keep the loop open.
+            job.stop_requested = self.lifecycle.has_timed_out
+            if not job.stop_requested:
+                self._unfinished.add(job)
+            self.post(job.run)
 
-    def run_errand(self, fn: Callable[..., object], *args: Any) -> bool:
-        """Queue an internal call for a loop that has started. False once it has ended."""
+    def post(self, fn: Callable[..., object], *args: Any) -> bool:
+        """Queue an internal call, in order with the jobs. False once the loop has ended."""
         with self.lock:
-            if self.forked:
-                raise self.closed_error()
-            if self._takes_errands:
-                self._queue[Errand(fn, args)] = None
-                self._announce()
-            return self._takes_errands
-
-    def open_door(self, *, awaited: bool = False) -> bool:
-        """Holding the lock: raise if work is refused, else say whether it may run."""
-        if self.refusal is not None:
-            raise self.closed_error()
-        if self.admit is not None:
-            if not self.admit():
-                raise self.closed_error()
-            if self.mercy is Mercy.NONE:
-                self.cut_short = True
+            if not self.lifecycle.admit(Kind.INTERNAL_CALL):
                 return False
-            if self.mercy is Mercy.CLEAN_UP and not awaited:
-                return False
-        if self.start_thread is not None:
-            self.start_thread()
+            self._queue[InternalCall(fn, args)] = None
+            self._wake_if_runnable()
         return True
 
-    def _enqueue(self, job: Job, *, takes_room: bool) -> None:
+    def _enqueue(self, job: Job, takes_room: bool) -> None:
         job.stage = Stage.QUEUED
         job.takes_room = takes_room
         self.pending += takes_room
-        # In this order, a Ctrl-C in between leaves nothing that a shutdown would wait for.
         self._queue[job] = None
         self._unfinished.add(job)
-        self._announce()
+        self._wake_if_runnable()
 
-    def _announce(self) -> None:
-        self.needs_turn = True
-        if not self._held:
-            self.runnable = True
-            self._doorbell.ring()
-
-    def _arm(self, job: TimedJob) -> None:
-        job.stage = Stage.TIMED
-        self.needs_turn = True
-        if job.deadline < self.timers.earliest:
-            self._doorbell.ring()
-        job.timer = self.timers.add(job.deadline, job.rank, job, (), None)
+    def _wake_if_runnable(self) -> None:
+        if not self._is_held:
+            self._waker.wake_by(-inf)
 
     def _free_room(self, job: Job) -> None:
         if job.takes_room:
@@ -189,32 +150,29 @@ class JobQueue:
             self.pending -= 1
             if self._line:
                 successor, admitted = self._line.popitem(last=False)
-                self._enqueue(successor, takes_room=True)
+                self._enqueue(successor, True)
                 if admitted is not None:
-                    admitted.set()
+                    admitted.wake()
 
     # ---- Cancelling, from any thread ----
 
     def withdraw(self, job: Job) -> bool:
         with self.lock:
             if job.stage is Stage.QUEUED:
-                if job in self._queue:
-                    del self._queue[job]
-                else:
-                    self._tail.remove(job)
-                    self.tail_count -= 1
+                self._queue.pop(job, None)
+                self._tail.pop(job, None)
                 self._free_room(job)
             elif job.stage is Stage.IN_LINE:
                 if admitted := self._line.pop(job):
-                    admitted.set()
-            elif isinstance(job, TimedJob) and job.stage is Stage.TIMED and job.timer:
-                job.timer.cancel()
+                    admitted.wake()
+            elif isinstance(job, TimedJob) and job.stage is Stage.TIMED:
+                self.timers.remove(job)
             else:
                 if isinstance(job, TimedJob):
                     job.repeats = False
                 return False
             job.stage = Stage.ENDED
-            self.cut_short |= self.mercy is Mercy.NONE
+            self.lifecycle.note_cancelled()
         self._end(job, None)
         return True
 
@@ -226,10 +184,10 @@ class JobQueue:
             job.stop_requested = True
         self.stop([job])
 
-    def condemn(self, mercy: Mercy) -> list[Job]:
-        """Mark every unfinished job as cancelled, and return them for stop()."""
+    def mark_cancelled(self, phase: Phase) -> list[Job]:
+        """Enter `phase`, mark every unfinished job as cancelled, and return them for stop()."""
         with self.lock:
-            self.mercy = max(self.mercy, mercy)
+            self.lifecycle.advance(phase)
             for job in self._unfinished:
                 job.stop_requested = True
             return list(self._unfinished)
@@ -241,132 +199,112 @@ class JobQueue:
                 self._callbacks.post(new_handle(job.interrupt, (), Context()))
 
     def cancel_timed(self) -> None:
-        timers: list[TimerHandle] = []
         with self.lock:
-            self.timers.pop_due(inf, timers)
-            for timer in timers:
-                timer.callback.stage = Stage.ENDED
+            waiting = self.timers.pop_due(inf)
+            for job in waiting:
+                job.stage = Stage.ENDED
             periodic = [job for job in self._unfinished if isinstance(job, TimedJob) and job.period]
-        for timer in timers:
-            self._end(timer.callback, None)
+        for job in waiting:
+            self._end(job, None)
         for job in periodic:
             self.withdraw(job)
 
     def cancel_all(self) -> None:
-        self.stop(self.condemn(Mercy.NONE))
+        self.stop(self.mark_cancelled(Phase.OVERDUE))
 
     def withdraw_all(self) -> None:
         with self.lock:
-            jobs = [*self._line, *(job for job in self._queue if isinstance(job, Job))]
+            jobs = [*self._line, *[job for job in self._queue if isinstance(job, Job)]]
         for job in jobs:
             self.withdraw(job)
 
     def fail_all(self) -> None:
         """End even the running jobs, for a loop that will never take another turn."""
         self.cancel_all()
-        with self.lock:
-            jobs = [job for job in self._unfinished if job.stage is Stage.RUNNING]
-        for job in jobs:
-            self.finish(job, None)
+        for job in self.unfinished_jobs():
+            if job.stage is Stage.RUNNING:
+                self.finish(job, None)
 
     # ---- Running, on the loop's thread ----
 
-    def next_deadline(self) -> float:
-        """Call it holding the lock."""
-        return self.timers.next_deadline()
+    def is_empty(self) -> bool:
+        return not (self._queue or self._tail or self.timers)
+
+    def is_runnable(self) -> bool:
+        return not self._is_held and (len(self._queue) > 0 or len(self._tail) > 0)
 
     def begin_batch(self) -> int:
         """Queue the timed jobs that are due, and count what is queued so far."""
         with self.lock:
-            if self.timers.live:
-                due: list[TimerHandle] = []
-                self.timers.pop_due(self._callbacks.now(), due)
-                for timer in due:
-                    self._enqueue(timer.callback, takes_room=False)
-            self._update_flags()
+            if self.timers:
+                for job in self.timers.pop_due(self._callbacks.now()):
+                    self._enqueue(job, False)
             return len(self._queue)
 
     def take(self) -> Runnable | None:
         with self.lock:
-            if self._held or not self._queue:
-                self._update_flags()
+            if self._is_held or not self._queue:
                 return None
             job = self._queue.popitem(last=False)[0]
             if isinstance(job, Job):
                 job.stage = Stage.RUNNING
                 self._free_room(job)
-            if not self._queue:
-                self._update_flags()
             return job
 
-    def take_tail(self) -> Job | None:
+    def count_tail(self) -> int:
+        return len(self._tail)
+
+    def take_tail(self) -> Runnable | None:
         with self.lock:
-            if self._held or not self._tail:
+            if self._is_held or not self._tail:
                 return None
-            job = self._tail.popleft()
+            job = self._tail.popitem(last=False)[0]
             job.stage = Stage.RUNNING
-            self.tail_count -= 1
-            self._update_flags()
             return job
 
     def start_now(self, job: Job) -> None:
-        """Run work that was accepted earlier, whatever the loop's state."""
+        """Run work that was accepted earlier, whatever the loop's phase."""
         with self.lock:
             job.stage = Stage.RUNNING
             self._unfinished.add(job)
         job.run()
 
-    def hold(self, held: bool) -> None:
+    def hold(self, is_held: bool) -> None:
         """Start no further job while one is between being taken and its first step."""
         with self.lock:
-            self._held = held
-            self._update_flags()
-
-    def _update_flags(self) -> None:
-        queued = bool(self._queue or self._tail)
-        self.runnable = queued and not self._held
-        self.needs_turn = queued or self.timers.live > 0
+            self._is_held = is_held
 
     def finish(self, job: Job, ending: Ending) -> None:
         with self.lock:
             if job.stage is Stage.ENDED:
                 return
             if isinstance(job, TimedJob) and job.period and isinstance(ending, outcome.Value):
-                if job.repeats and not job.stop_requested and self.admit is None:
-                    since = job.deadline if job.fixed_rate else self._callbacks.now()
-                    job.deadline = since + job.period
+                if job.repeats and not job.stop_requested and self.lifecycle.repeats_timers():
                     self._unfinished.discard(job)
-                    self._arm(job)
-                    return
+                    return self.timers.repeat(job)
                 ending = None
             job.stage = Stage.ENDED
-            self.cut_short |= self.mercy is Mercy.NONE and job.is_async
+            if job.stop_requested and job.is_async:
+                self.lifecycle.note_cancelled()
         self._end(job, ending)
 
     def _end(self, job: Job, ending: Ending) -> None:
-        if ending is None and self.crash is not None:
-            ending = outcome.Error(self.closed_error())
-        with self.lock:
-            on_end = job.on_end
-            job.stage = Stage.ENDED
-            job.ending = ending
-            job.call = job.on_end = None
-        assert on_end is not None
-        try:
-            on_end(job)
-        except BaseException as error:
-            self.report({"message": "Exception in a job's done callback", "exception": error})
+        if ending is None and self.lifecycle.crash is not None:
+            ending = outcome.Error(self.lifecycle.closed_error())
+        job.end(ending)
         # Only now, so that a closing group stays open for what the callbacks submit.
         with self.lock:
             self._unfinished.discard(job)
-            listeners = () if self._unfinished else tuple(self.on_idle)
+            if self._unfinished or not self.on_idle:
+                return
+            listeners = tuple(self.on_idle)
         for listener in listeners:
             listener()
 
-    def refuse_errands(self) -> list[Runnable]:
-        """Hand over whatever is still queued: errands only, since no job is unfinished."""
+    def close(self) -> list[Runnable]:
+        """Hand over whatever is still queued: internal calls only, since no job is unfinished."""
         with self.lock:
-            self._takes_errands = False
+            self.lifecycle.advance(Phase.ENDED)
             left = list(self._queue)
             self._queue.clear()
         return left
@@ -377,35 +315,18 @@ class JobQueue:
     def unfinished(self) -> int:
         return len(self._unfinished)
 
-    def closed_error(self) -> LoopClosedError:
-        error = LoopClosedError(
-            self.refusal
-            or f"{self.name} is shutting down and takes no new work: submit before leaving "
-            "the group's block, or give the group a quiet_period"
-        )
-        error.__cause__ = self.crash
-        return error
-
-    def note_failure(self, future: Future[Any]) -> None:
+    def unfinished_jobs(self) -> list[Job]:
         with self.lock:
-            self.failed_futures.add(future)
+            return list(self._unfinished)
+
+    def refuse_if_forked(self) -> None:
+        if self.lifecycle.phase is Phase.FORKED:
+            raise self.lifecycle.closed_error()
 
     def refuse_deadlock(self, call: str) -> None:
-        if self.forked:
-            raise self.closed_error()
+        self.refuse_if_forked()
         if threading.get_ident() == self.thread_id:
             raise DeadlockError(
                 f"{call} would block {self.name}, which has to do the work: "
                 "use await, or add_done_callback()"
             )
-
-    def disown(self) -> None:
-        """In a forked child, where the thread is gone and may have left the lock held."""
-        self._doorbell.renew_lock()
-        self.lock = self._doorbell.lock
-        self._doorbell.asleep = False
-        self.forked = True
-        self.refusal = (
-            f"{self.name} was made before fork(), and its thread lives in the parent: "
-            "open a new EventLoopGroup in the child"
-        )

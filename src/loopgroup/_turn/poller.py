@@ -212,8 +212,8 @@ class Poller:
                 del self.watches[watch.fd]
                 watch.interest = 0
                 watch.lose(error)
-        with self._callbacks.doorbell.lock:
-            self._callbacks.doorbell.wake = fresh.wake
+        with self._callbacks.waker.lock:
+            self._callbacks.waker.wake = fresh.wake
             stale, self.selector = self.selector, fresh
         self.rebuilds += 1
         stale.close()

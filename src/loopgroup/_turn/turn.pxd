@@ -1,18 +1,21 @@
 cimport cython
 
-from .callbacks cimport Callbacks, Doorbell, Runnable
+from .callbacks cimport Callbacks, Runnable
+from .jobs cimport JobQueue
 from .poller cimport Poller
+from .waker cimport Waker
 
 cdef object monotonic
 cdef double SEND_DELAY, LONGEST_SLEEP, FOREVER
 
 cdef class Turn:
-    cdef readonly object name, now, jobs
-    cdef readonly Doorbell doorbell
+    cdef readonly object name, now
+    cdef readonly JobQueue jobs
+    cdef readonly Waker waker
     cdef readonly Callbacks callbacks
     cdef readonly Poller poller
     cdef readonly set connections
-    cdef public object handle, select_strategy, on_connection_gone
+    cdef public object handle, select_strategy, on_connection_gone, debug_runner
     cdef public list when_idle
     cdef public bint survives_exit, stopping
     cdef readonly bint selecting

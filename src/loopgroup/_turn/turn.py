@@ -8,10 +8,12 @@ from typing import Any
 
 from .._errors import logger
 from .._selectors.contract import Selector
-from .callbacks import Callbacks, Doorbell, Runnable
+from .callbacks import Callbacks, Runnable
 from .jobs import JobQueue
 from .poller import Poller
 from .strategy import Select, wait_when_idle
+from .waker import Waker
+from .wrong_thread import WrongThreadPolicy
 
 # Flushed bytes wait for the next select, to share its system calls, but no longer than this.
 SEND_DELAY = 0.001
@@ -36,6 +38,7 @@ class Turn:
         max_pending: int | None = None,
         rebuild_threshold: int = 512,
         max_sleep: float | None = 1.0,
+        wrong_thread: WrongThreadPolicy | None = None,
     ) -> None:
         self.name = name
         self.now = manual_now or monotonic
@@ -43,9 +46,10 @@ class Turn:
         self._io_ratio = io_ratio
         self._rebuild_threshold = rebuild_threshold
         self._max_sleep = FOREVER if max_sleep is None else min(max_sleep, LONGEST_SLEEP)
+        wrong_thread = wrong_thread or WrongThreadPolicy(None)
         selector = open_selector()
-        self.doorbell = Doorbell(selector.wake)
-        self.callbacks = Callbacks(self.doorbell, self.now)
+        self.waker = Waker(selector.wake)
+        self.callbacks = Callbacks(self.waker, self.now, wrong_thread)
         self.poller = Poller(selector, open_selector, self.callbacks)
         self.jobs = JobQueue(name, self.callbacks, max_pending)
 
@@ -59,6 +63,7 @@ class Turn:
         self.on_connection_gone: Callable[[], None] | None = None
         self.when_idle: list[Callable[[], None]] = []
         self.stopping = False
+        self.debug_runner: Callable[[Runnable], None] | None = None
         self._empty_selects = 0
         self._select_failures = 0
         self._turn_began = monotonic()
@@ -69,6 +74,11 @@ class Turn:
         self.selecting = True
         self.busy_seconds = 0.0
 
+    @property
+    def doorbell(self) -> Waker:
+        """The name by which the tests of release 0.1, which must still pass, know the waker."""
+        return self.waker
+
     def begin(self, stopping: bool) -> None:
         self.stopping = stopping
         self._turn_began = monotonic()
@@ -77,10 +87,10 @@ class Turn:
         callbacks = self.callbacks
         self.turns += 1
         waited = self._select()
-        if callbacks.timers.earliest != FOREVER:
+        if callbacks.timers.live:
             callbacks.timers.pop_due(self.now(), callbacks.ready)
         self.run_batch()
-        if self.jobs.needs_turn:
+        if not self.jobs.is_empty():
             self._run_jobs(monotonic() - self._turn_began - waited)
         if self.stopping:
             self.send_flushed()
@@ -91,7 +101,7 @@ class Turn:
     def _select(self) -> float:
         """Send, wait and read. Return the seconds spent waiting."""
         callbacks = self.callbacks
-        busy = bool(callbacks.ready) or callbacks.has_foreign or self.jobs.runnable
+        busy = bool(callbacks.ready) or callbacks.has_foreign or self.jobs.is_runnable()
         may_sleep = not busy
         select = True
         if self.select_strategy is not None:
@@ -123,7 +133,7 @@ class Turn:
             self._admit_ahead_of_io(queued)
         if found or woken or waited >= timeout or callbacks.ready:
             self._empty_selects = 0
-        else:
+        elif not selector.interrupted:  # By a signal, such as a profiler's.
             self._note_empty_select()
         if self.when_idle and not busy and not callbacks.ready:
             self._announce_idle()
@@ -131,34 +141,31 @@ class Turn:
 
     def _prepare_to_sleep(self) -> float:
         deadline = self.callbacks.timers.next_deadline()
-        doorbell = self.doorbell
-        with doorbell.lock:
-            # Raise the flag before looking: a signal handler on this very thread gets
-            # past the lock, and must either be seen below or ring.
-            doorbell.asleep = True
-            if self.callbacks.has_foreign or self.jobs.runnable:
-                timeout = 0.0
-            else:
+        waker = self.waker
+        timeout = 0.0
+        with waker.lock:
+            # Say so before looking: a signal handler on this very thread gets past the
+            # lock, and must either be seen below or wake us.
+            waker.sleeps_until = FOREVER
+            if not self.callbacks.has_foreign and not self.jobs.is_runnable():
                 timeout = self._max_sleep
-                if self.jobs.needs_turn:
-                    deadline = min(deadline, self.jobs.next_deadline())
+                deadline = min(deadline, self.jobs.timers.next_deadline())
                 if deadline != FOREVER:
                     remaining = deadline - self.now()
                     if remaining <= 0:
                         timeout = 0.0
                     elif not self._manual_time:
                         timeout = min(timeout, remaining, LONGEST_SLEEP)
-            if timeout == 0:
-                doorbell.asleep = False
+            waker.sleeps_until = min(waker.sleeps_until, deadline) if timeout else -FOREVER
         return timeout
 
     def _wake_up(self) -> bool:
-        """Return whether another thread rang."""
-        doorbell = self.doorbell
-        with doorbell.lock:
-            rang = not doorbell.asleep
-            doorbell.asleep = False
-        return rang
+        """Return whether another thread woke the loop."""
+        waker = self.waker
+        with waker.lock:
+            was_woken = waker.sleeps_until == -FOREVER
+            waker.sleeps_until = -FOREVER
+        return was_woken
 
     def _admit_ahead_of_io(self, queued: int) -> None:
         ready = self.callbacks.ready
@@ -193,14 +200,14 @@ class Turn:
             logger.warning("%s: keeping the old selector, for want of a new: %s", self.name, error)
 
     def _announce_idle(self) -> None:
-        if self.next_deadline() > self.now() and not self.jobs.runnable:
+        if self.next_deadline() > self.now() and not self.jobs.is_runnable():
             listeners, self.when_idle = self.when_idle, []
             for listener in listeners:
                 listener()
 
     def next_deadline(self) -> float:
-        with self.doorbell.lock:
-            return min(self.callbacks.timers.next_deadline(), self.jobs.next_deadline())
+        with self.waker.lock:
+            return min(self.callbacks.timers.next_deadline(), self.jobs.timers.next_deadline())
 
     def run_batch(self) -> None:
         callbacks = self.callbacks
@@ -222,7 +229,10 @@ class Turn:
     def run_step(self, item: Runnable) -> None:
         self.steps += 1
         try:
-            item.run()
+            if self.debug_runner is None:
+                item.run()
+            else:
+                self.debug_runner(item)
         except BaseException as error:
             if not self.survives_exit and isinstance(error, SystemExit | KeyboardInterrupt):
                 raise
@@ -253,7 +263,7 @@ class Turn:
             self.run_step(job)
             if count % JOBS_PER_LOOK == 0 and monotonic() >= deadline:
                 break
-        for _ in range(jobs.tail_count):
+        for _ in range(jobs.count_tail()):
             job = jobs.take_tail()
             if job is None:
                 break

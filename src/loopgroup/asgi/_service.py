@@ -21,13 +21,14 @@ from .._errors import logger
 from .._group.group import EventLoopGroup
 from .._group.sizing import gil_is_on
 from .._loop.current import current_loop
+from .._loop.event_loop import thread_of
 from .._services import listeners
-from .._services.client import Recipe
+from .._services.options import ServeOptions
 from .._services.server import Server
+from .._services.service import Service
 from ._uvicorn import Config
 from ._worker import Worker
 
-_HANDSHAKE_TIMEOUT = 10.0
 _UDS_MODE = 0o666  # As uvicorn has it: the proxy in front is usually another user.
 
 
@@ -75,52 +76,31 @@ class Endpoint:
         return sock
 
 
-class _AsgiServer(Server):
-    """A server that passes its ending on to the workers, since protocols cannot hear of it."""
-
-    _workers: tuple[Worker, ...]  # Set once, before any other thread has the server.
-
-    async def drain(self, timeout: float | None = None) -> None:
-        if timeout is not None:
-            require_seconds(timeout, "timeout")
-        try:
-            with anyio.move_on_after(timeout):
-                await super().drain()
-                for worker in self._workers:
-                    await worker.requests_ended.wait()
-        finally:
-            self._cut()  # Which finds nothing to cut if the wait was seen through.
-
-    def _begin_draining(self) -> None:
-        super()._begin_draining()
-        for worker in self._workers:
-            worker.drain(self._cut)
-
-    def _cut(self) -> None:
-        super()._cut()
-        for worker in self._workers:
-            worker.cut()
-
-
 async def serve(
     config: Config, group: EventLoopGroup, endpoint: Endpoint, task_status: TaskStatus[Server]
 ) -> None:
     _check(config, group, endpoint)
-    workers = tuple(Worker(config, loop) for loop in group.loops)
+    workers: list[Worker] = []
 
     def create_protocol() -> asyncio.Protocol:
         return workers[current_loop().index].protocols.create()
 
     tls = endpoint.tls or config.ssl
-    recipe = Recipe(None, None, False, create_protocol, tls, _HANDSHAKE_TIMEOUT, _log_failure)
+    options = ServeOptions(
+        protocol_factory=create_protocol,
+        tls=tls,
+        max_connections=endpoint.max_connections,
+        on_error=_log_failure,
+    )
     await anyio.lowlevel.checkpoint_if_cancelled()
     with contextlib.ExitStack() as at_end:
         # Before the lifespans, so that a port in use costs no start-up.
         socks = await endpoint.listen(at_end)
-        server = _AsgiServer(socks, recipe, group.next, group.loops[0], endpoint.max_connections)
-        server._workers = workers
+        service = Service(socks, options, group.next, group.loops[0])
+        workers += [Worker(config, loop, service) for loop in group.loops]
+        service.dependents += workers
         try:
-            await _run(server, group, task_status)
+            await _run(service, workers, group, task_status)
         except BaseException:
             for worker in workers:
                 if worker.failure is not None:
@@ -132,18 +112,20 @@ async def serve(
         raise failures[0]
 
 
-async def _run(server: _AsgiServer, group: EventLoopGroup, task_status: TaskStatus[Server]) -> None:
+async def _run(
+    service: Service, workers: list[Worker], group: EventLoopGroup, task_status: TaskStatus[Server]
+) -> None:
     failure = None
     async with group.create_task_group() as tasks:
         try:
             # One at a time, because lifespans are written for a process of their own.
-            for worker in server._workers:
-                await tasks.start(worker.run, server._ended.wait, server._cut, loop=worker.loop)
+            for worker in workers:
+                await tasks.start(worker.run, loop=worker.loop)
             _warn_if_gil_came_back()
-            await server._serve(group.loops, task_status)
+            await service.serve(group.loops, lambda: task_status.started(Server(service)))
         except Exception as error:
             failure = error  # Kept from the task group, which would wrap it.
-            server._cut()
+            service.cut()
     if failure is not None:
         raise failure
 
@@ -151,7 +133,7 @@ async def _run(server: _AsgiServer, group: EventLoopGroup, task_status: TaskStat
 def _check(config: Config, group: EventLoopGroup, endpoint: Endpoint) -> None:
     if not isinstance(group, EventLoopGroup):
         raise TypeError(f"group must be an EventLoopGroup, not {type(group).__name__}")
-    if group._options.library != "asyncio":
+    if thread_of(group.loops[0]).options.library != "asyncio":
         raise ValueError(
             'uvicorn runs apps on asyncio: open the group without library="trio" '
             "(the host can still be trio)"

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
 
 import anyio
 from anyio.abc import TaskStatus
 
-from .._bridge.future import Milestone
+from .._bridge.future import Promise
 from .._errors import logger
-from .._loop.event_loop import EventLoop
+from .._loop.event_loop import EventLoop, thread_of
+from .._services.service import Service
+from .._turn.executor import turn_of
 from ._lifespan import Lifespan, LifespanError
 from ._uvicorn import Config, Protocols
 
@@ -20,9 +21,11 @@ _TICK = 0.5  # Also how long a drain waits for a new connection's first request.
 class Worker:
     """Its loop's thread only, except that any thread may call drain() and cut()."""
 
-    def __init__(self, config: Config, loop: EventLoop) -> None:
+    def __init__(self, config: Config, loop: EventLoop, service: Service) -> None:
         self.loop = loop
-        self.requests_ended = Milestone(lambda call: None)
+        self._service = service
+        self._requests_ended = Promise()
+        self.drained = self._requests_ended.future
         self.failure: LifespanError | None = None  # The host reads it once run() has ended.
         self._config = config
         self._lifespan = Lifespan(config)
@@ -32,16 +35,14 @@ class Worker:
         self._is_draining = False
         self._was_cut = asyncio.Event()
 
-    def drain(self, cut_server: Callable[[], None]) -> None:
-        self.loop._turn.jobs.run_errand(self._drain, cut_server)
+    def drain(self) -> None:
+        turn_of(self.loop).jobs.post(self._drain)
 
     def cut(self) -> None:
-        self.loop._turn.jobs.run_errand(self._was_cut.set)
+        turn_of(self.loop).jobs.post(self._was_cut.set)
 
     async def run(
         self,
-        connections_ended: Callable[[], Awaitable[object]],
-        cut_server: Callable[[], None],
         *,
         task_status: TaskStatus[None],
     ) -> None:
@@ -52,16 +53,16 @@ class Worker:
             has_started = True
             self._tick()
             task_status.started()
-            await connections_ended()
+            await self._service.ended.wait()
             await self._let_requests_finish()
         except anyio.get_cancelled_exc_class():
-            cut_server()
+            self._service.cut()
             raise
         finally:
-            limit = self.loop._options.shutdown_timeout
+            limit = thread_of(self.loop).options.shutdown_timeout
             with anyio.move_on_after(limit, shield=True) as clean_up:
                 if has_started:
-                    await connections_ended()
+                    await self._service.ended.wait()
                     await self._cancel_requests()
                     self._note_requests_ended()
                     await self._stop_lifespan()
@@ -81,12 +82,12 @@ class Worker:
         if self._is_draining:
             self.protocols.dismiss()
 
-    def _drain(self, cut_server: Callable[[], None]) -> None:
+    def _drain(self) -> None:
         if self._is_draining or self._ticker is None:
             return
         self._is_draining = True
         if (limit := self._config.timeout_graceful_shutdown) is not None:
-            self._drain_limit = asyncio.get_running_loop().call_later(limit, cut_server)
+            self._drain_limit = asyncio.get_running_loop().call_later(limit, self._service.cut)
         self._ticker.cancel()
         self._tick()
 
@@ -113,8 +114,8 @@ class Worker:
             if timer is not None:
                 timer.cancel()
         self._ticker = None
-        if not self.requests_ended.done():
-            self.requests_ended._reach()
+        if not self.drained.done():
+            self._requests_ended.succeed()
 
     async def _stop_lifespan(self) -> None:
         try:

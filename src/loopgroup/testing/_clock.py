@@ -8,8 +8,9 @@ import anyio
 
 from .._bridge.waiter import Waiter
 from .._checks import require_seconds
+from .._interrupts import protected
 from .._locks import Lock
-from .._turn.clock import Driven
+from .._turn.clock import Clock, Driven, ManualTime
 
 # Real seconds to wait for a loop to go idle. One that is blocked, or never rests, is left
 # to catch up.
@@ -18,7 +19,7 @@ _PATIENCE = 1.0
 _ROUNDING = 1e-9
 
 
-class ManualClock:
+class ManualClock(Clock):
     """Pass it as a group's `clock`, and it drives every timer and deadline on the loops.
 
     That is `schedule`, idle timeouts, and the sleeps and deadlines of asyncio, anyio and
@@ -26,16 +27,14 @@ class ManualClock:
     """
 
     def __init__(self) -> None:
-        self._lock = Lock()
-        # Any thread, holding _lock.
-        self._now = 0.0
-        self._driven: set[Driven] = set()
+        self._manual = ManualTime()
+        super().__init__(self._manual)
 
     def now(self) -> float:
         """Seconds since the clock was made, which it starts at 0."""
-        with self._lock:
-            return self._now
+        return self._manual.now()
 
+    @protected
     async def advance(self, seconds: float) -> None:
         """Move forward, stopping at each deadline on the way until the loops are idle again."""
         require_seconds(seconds, "seconds")
@@ -46,18 +45,11 @@ class ManualClock:
         while True:
             deadline = await self._settle(restless)
             if deadline <= target + _ROUNDING:
-                self._move_to(deadline)
+                self._manual.move_to(deadline)
             elif self.now() < target:
-                self._move_to(target)
+                self._manual.move_to(target)
             else:
                 return
-
-    def _move_to(self, time: float) -> None:
-        with self._lock:
-            self._now = max(self._now, time)
-            driven = list(self._driven)
-        for one in driven:
-            one.clock_moved()
 
     async def _settle(self, restless: set[Driven]) -> float:
         """Return the next deadline, once a round of asking finds that nothing has happened."""
@@ -68,14 +60,14 @@ class ManualClock:
         return min((deadline for _, deadline in (before or {}).values()), default=math.inf)
 
     async def _ask(self, restless: set[Driven]) -> dict[Driven, tuple[int, float]]:
-        with self._lock:
-            asked = self._driven - restless
-        reports: dict[Driven, tuple[int, float]] = {}  # Any thread, holding _lock.
+        asked = self._manual.followers() - restless
+        lock = Lock()
+        reports: dict[Driven, tuple[int, float]] = {}  # Any thread, holding lock.
         all_in = Waiter()
 
         def ask(one: Driven) -> None:
             def report(events: int, deadline: float) -> None:
-                with self._lock:
+                with lock:
                     reports[one] = events, deadline
                     if len(reports) == len(asked):
                         all_in.wake()
@@ -88,14 +80,6 @@ class ManualClock:
             ask(one)
         with anyio.move_on_after(_PATIENCE):
             await all_in.wait()
-        with self._lock:
+        with lock:
             restless |= asked - reports.keys()
             return dict(reports)
-
-    def _attach(self, driven: Driven) -> None:
-        with self._lock:
-            self._driven.add(driven)
-
-    def _detach(self, driven: Driven) -> None:
-        with self._lock:
-            self._driven.discard(driven)

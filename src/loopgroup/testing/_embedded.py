@@ -12,7 +12,8 @@ from .._channel.channel import Channel
 from .._channel.connection import Connection
 from .._channel.handler import ChannelHandler
 from .._checks import require_seconds
-from .._loop.submission import Submitter
+from .._loop.rejection import reject
+from .._turn.executor import EventExecutor
 from .._turn.turn import Turn
 
 _EOF = object()
@@ -23,6 +24,7 @@ class _Nowhere:
 
     name = "embedded"
     waited = 0.0
+    interrupted = False
 
     def fileno(self) -> int:
         return 0
@@ -76,22 +78,13 @@ class _Loopback(Connection):
         return True
 
 
-class _EmbeddedLoop(Submitter):
-    """`channel.loop`, for handlers that execute or schedule plain functions."""
+class _NoLibrary:
+    def ensure_started(self) -> None:
+        pass
 
-    def __init__(self, turn: Turn) -> None:
-        self._turn = turn
-
-    def in_loop(self) -> bool:
-        return threading.get_ident() == self._turn.jobs.thread_id
-
-    def _next_turn(self) -> Turn:
-        return self._turn
-
-
-def _refuse_async(coroutine: Coroutine[Any, Any, None], context: Context, name: str) -> None:
-    coroutine.close()
-    raise TypeError("an EmbeddedChannel runs plain functions only: test async work on a group")
+    def spawn(self, coroutine: Coroutine[Any, Any, None], context: Context, name: str) -> None:
+        coroutine.close()
+        raise TypeError("an EmbeddedChannel runs plain functions only: test async work on a group")
 
 
 class EmbeddedChannel(Channel):
@@ -108,10 +101,10 @@ class EmbeddedChannel(Channel):
         nowhere: Any = _Nowhere()
         turn = Turn("embedded", lambda: nowhere, manual_now=lambda: self._time)
         turn.stopping = True  # Never sleep.
-        turn.handle = _EmbeddedLoop(turn)
+        turn.handle = EventExecutor(turn, 0, reject)
         turn.jobs.thread_id = threading.get_ident()
         turn.jobs.report = lambda context: self._failures.append(context["exception"])
-        turn.jobs.spawn = _refuse_async
+        turn.jobs.library = _NoLibrary()
         self._loopback = _Loopback(turn, nowhere)
         super().__init__(self._loopback)
         self._start(lambda channel: channel.pipeline.add_last(*handlers))
@@ -159,7 +152,7 @@ class EmbeddedChannel(Channel):
     def run_pending(self) -> None:
         turn = self._turn
         turn.run_once()
-        while turn.callbacks.ready or turn.jobs.runnable or self._loopback.feed():
+        while turn.callbacks.ready or turn.jobs.is_runnable() or self._loopback.feed():
             turn.run_once()
         if self._failures:
             raise self._failures.popleft()

@@ -1,48 +1,43 @@
-"""The calls that a loop and a group share."""
+"""The calls that give a loop work."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-import socket
 import threading
 from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, TypeVarTuple, overload
+from typing import Any, ParamSpec, TypeVar, TypeVarTuple, overload
 
 import anyio
 import trio
 
 from .._bridge.cancellation import wait_for
-from .._bridge.future import Future, ScheduledFuture
-from .._bridge.waiter import Waiter, in_trio
-from .._channel import claims
-from .._channel.channel import Channel
-from .._channel.opening import Initializer, open_channel, open_connection
-from .._checks import require_function, require_number, require_plain_function, require_seconds
-from .._locks import longest_wait
-from .._turn.job import Job, TimedJob
-from .._turn.jobs import Room
-from .._turn.turn import Turn
-
-if TYPE_CHECKING:
-    from .options import Options
+from .._bridge.future import CallbackRunner, Future, ScheduledFuture
+from .._bridge.waiter import ThreadWaiter, Waiter, in_trio
+from .._checks import require_function, require_number, require_seconds
+from .._interrupts import interruptibly, protected
+from .job import Job, TimedJob
+from .jobs import JobQueue, WhenFull
+from .turn import Turn
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 P = ParamSpec("P")
 
 
-class Submitter:
+class Submitter(CallbackRunner):
     """Ways to give a loop work.
 
     `fn` is a function or an async function. It runs in a copy of the caller's context
     variables. Jobs from one thread to one loop start in order.
     """
 
-    _options: Options
-
-    def _next_turn(self) -> Turn:
-        raise NotImplementedError
+    def __init__(
+        self, choose: Callable[[], Turn], on_rejected: Callable[[Any, int], object]
+    ) -> None:
+        super().__init__(self._offer_callback)
+        self._next_turn = choose
+        self._on_rejected = on_rejected
 
     @overload
     async def run(
@@ -50,7 +45,7 @@ class Submitter:
     ) -> T: ...
     @overload
     async def run(self, fn: Callable[[*Ts], T], *args: *Ts, abandon_on_cancel: bool = ...) -> T: ...
-    @trio.lowlevel.enable_ki_protection
+    @protected
     async def run(
         self, fn: Callable[[*Ts], Any], *args: *Ts, abandon_on_cancel: bool = False
     ) -> Any:
@@ -61,7 +56,7 @@ class Submitter:
         does not wait, and a late error is logged.
         """
         require_function(fn)
-        await _raise_if_cancelled()
+        await raise_if_cancelled()
         return await run_on(self._next_turn(), fn, args, abandon=abandon_on_cancel)
 
     @overload
@@ -70,15 +65,17 @@ class Submitter:
     ) -> Future[T]: ...
     @overload
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]: ...
+    @protected
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Queue `fn(*args, **kwargs)`, from any thread. A full queue calls `on_rejected`."""
         require_function(fn)
         turn = self._next_turn()
         job = Job(turn.jobs, functools.partial(fn, **kwargs) if kwargs else fn, args)
-        future = _future_of(job, Future(job))
+        future = _future_of(job)
         self._offer(turn, job)
         return future
 
+    @protected
     def execute(self, fn: Callable[[*Ts], object], *args: *Ts) -> None:
         """Like `submit`, with no future: a failure goes to the loop's exception handler."""
         require_function(fn)
@@ -118,60 +115,18 @@ class Submitter:
         require_seconds(delay, "delay", allow_zero=False)
         return self._schedule(initial_delay, fn, args, delay)
 
-    @trio.lowlevel.enable_ki_protection
-    async def register(
-        self, sock: socket.socket, initializer: Initializer | None = None
-    ) -> Channel:
-        """Give a connected stream socket, or a datagram socket, to a loop.
-
-        `initializer(channel)` runs there before the first read; if it raises, the socket
-        is closed. If this is cancelled before it starts, the socket is still the caller's.
-        """
-        claims.require_open_socket(sock)
-        if initializer is not None:
-            require_plain_function(initializer, "initializer")
-        if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-            raise ValueError("this is a listening socket: pass it to group.serve_socket()")
-        fd = claims.claim(sock)
-        try:
-            await _raise_if_cancelled()
-            turn = self._next_turn()
-            channel: Channel = await run_on(
-                turn, _register, (turn, sock, initializer), discard=discard_channel
-            )
-        except BaseException:
-            claims.release(fd, sock)
-            raise
-        return channel
-
     def _offer(self, turn: Turn, job: Job) -> None:
-        if not turn.jobs.offer(job, Room.NEEDED):
+        if not turn.jobs.offer(job, WhenFull.REJECT):
             for attempt in itertools.count(1):
-                self._options.on_rejected(turn.handle, attempt)
-                if turn.jobs.offer(job, Room.NEEDED):
+                interruptibly(self._on_rejected, turn.handle, attempt)
+                if turn.jobs.offer(job, WhenFull.REJECT):
                     return
 
-    def _submit_when_room(self, fn: Callable[..., T], *args: Any) -> Future[T]:
+    def _offer_callback(self, fn: Callable[[Any], object], future: object) -> None:
         jobs = self._next_turn().jobs
-        job = Job(jobs, fn, args)
-        future = _future_of(job, Future(job))
-        admitted = threading.Event()
-        jobs.offer(job, Room.AWAITED, admitted)
-        while not admitted.wait(longest_wait()):
-            pass
-        return future
+        jobs.offer_callback(Job(jobs, fn, (future,)))
 
-    def _execute_unbounded(self, fn: Callable[..., object], *args: Any) -> None:
-        jobs = self._next_turn().jobs
-        jobs.offer_callback(Job(jobs, fn, args))
-
-    def _submit_unbounded(self, fn: Callable[[], T]) -> Future[T]:
-        jobs = self._next_turn().jobs
-        job = Job(jobs, fn, ())
-        future = _future_of(job, Future(job))
-        jobs.offer(job, Room.EXEMPT)
-        return future
-
+    @protected
     def _schedule(
         self,
         delay: float,
@@ -185,18 +140,46 @@ class Submitter:
         job.deadline = turn.now() + delay
         job.period, job.repeats, job.fixed_rate = period, bool(period), fixed_rate
         future: ScheduledFuture[Any] = ScheduledFuture(job)
-        _future_of(job, future)
+        job.report_to(future)
         turn.jobs.offer_timed(job)
         return future
 
 
-def _raise_if_cancelled() -> Coroutine[Any, Any, None]:
+class EventExecutor(Submitter):
+    """A loop, as a place to run work. Any thread may use it."""
+
+    def __init__(self, turn: Turn, index: int, on_rejected: Callable[[Any, int], object]) -> None:
+        super().__init__(lambda: turn, on_rejected)
+        self._turn = turn
+        self._index = index
+
+    @property
+    def name(self) -> str:
+        """The group's name and the loop's index. Its thread has this name too."""
+        return self._turn.name
+
+    @property
+    def index(self) -> int:
+        """This loop's place in `group.loops`."""
+        return self._index
+
+    def in_loop(self) -> bool:
+        """Whether the caller is on this loop's thread."""
+        return threading.get_ident() == self._turn.jobs.thread_id
+
+    @protected
+    def execute_after_turn(self, fn: Callable[[*Ts], object], *args: *Ts) -> None:
+        """Like `execute`, at the end of a turn: after its jobs, and outside their budget."""
+        require_function(fn)
+        self._turn.jobs.offer_tail(Job(self._turn.jobs, fn, args))
+
+
+def turn_of(loop: EventExecutor) -> Turn:
+    return loop._turn
+
+
+def raise_if_cancelled() -> Coroutine[Any, Any, None]:
     return (trio if in_trio() else anyio).lowlevel.checkpoint_if_cancelled()  # type: ignore[no-any-return]
-
-
-def _future_of(job: Job, future: Future[Any]) -> Future[Any]:
-    job.on_end = lambda job: future._settle(job.take_ending())
-    return future
 
 
 def run_on(
@@ -211,15 +194,40 @@ def run_on(
     waiter = Waiter()
     job = Job(turn.jobs, fn, args)
     job.on_end = waiter.wake
-    turn.jobs.offer(job, Room.AWAITED)
+    try:
+        _offer(turn.jobs, job, WhenFull.WAIT)
+    except KeyboardInterrupt:  # Under an asyncio loop that leaves Ctrl-C to Python.
+        job.request_cancel()
+        raise
     return wait_for(job, waiter, abandon=job.abandon if abandon else None, discard=discard)
 
 
-def _register(turn: Turn, sock: socket.socket, initializer: Initializer | None) -> Channel:
-    claims.require_open_socket(sock)
-    return open_channel(open_connection(turn, sock), None, initializer)
+@protected
+def submit_when_room(turn: Turn, fn: Callable[..., T], *args: Any) -> Future[T]:
+    """Block while the queue is full."""
+    job = Job(turn.jobs, fn, args)
+    future, admitted = _future_of(job), ThreadWaiter()
+    turn.jobs.offer(job, WhenFull.WAIT, admitted)
+    try:
+        admitted.block()
+    except BaseException:
+        job.withdraw()
+        raise
+    return future
 
 
-def discard_channel(channel: Channel) -> Future[None]:
-    channel.abort()
-    return channel.close_future
+@protected
+def submit_unbounded(turn: Turn, fn: Callable[[], Any]) -> Future[Any]:
+    job = Job(turn.jobs, fn, ())
+    future = _future_of(job)
+    turn.jobs.offer(job, WhenFull.BYPASS)
+    return future
+
+
+def _future_of(job: Job) -> Future[Any]:
+    future: Future[Any] = Future(job)
+    job.report_to(future)
+    return future
+
+
+_offer = protected(JobQueue.offer)

@@ -1,0 +1,21 @@
+cimport cython
+
+from .waiter cimport ThreadWaiter, Waiter
+
+cdef int _GONE, _IN_LINE, _CHOSEN
+
+@cython.final
+cdef class ParkingLot:
+    cdef cython.pymutex _lock
+    cdef Waiter _first, _last
+    cdef Py_ssize_t _count
+    cpdef Waiter enter(self)
+    @cython.locals(place=int)
+    cpdef leave(self, Waiter waiter)
+    cpdef Py_ssize_t unpark(self, Py_ssize_t count=*, unsigned long loop_thread_id=*) except -1
+    @cython.locals(count=Py_ssize_t)
+    cpdef Py_ssize_t unpark_all(self, unsigned long loop_thread_id=*) except -1
+    @cython.locals(woken=Py_ssize_t, waiter=Waiter)
+    cdef Py_ssize_t _wake(self, Py_ssize_t count, int place, unsigned long loop_thread_id) except -1
+    cdef _append(self, Waiter waiter)
+    cdef _unlink(self, Waiter waiter)

@@ -1,0 +1,119 @@
+"""A line of waiters that any thread may join, leave or wake."""
+
+from __future__ import annotations
+
+from .._interrupts import protected
+from .._locks import Lock
+from .waiter import ThreadWaiter, Waiter
+
+# A waiter's place. Numbers, because an enum would cost a lookup for each message.
+_GONE = 0
+_IN_LINE = 1
+_CHOSEN = 2  # Given one of a limited number of wake-ups, which must not be wasted.
+
+
+class ParkingLot:
+    """First come, first woken.
+
+    Enter it while holding the lock that guards the condition, wait after releasing that,
+    and then look at the condition again. The lot's own lock is never held around another.
+    """
+
+    __slots__ = ("_count", "_first", "_last", "_lock")
+
+    _lock: Lock
+
+    def __init__(self) -> None:
+        try:
+            setattr(self, "_lock", Lock())  # noqa: B010
+        except AttributeError:
+            pass  # Compiled, it is a C mutex, which needs no making and is much quicker.
+        # Any thread, holding _lock. Linked through the waiters, so an empty lot is tiny.
+        self._first: Waiter | None = None
+        self._last: Waiter | None = None
+        self._count = 0
+
+    def __len__(self) -> int:
+        with self._lock:
+            return self._count
+
+    def enter(self) -> Waiter:
+        """Put the calling task in line. It must then `wait()`, or `leave()`."""
+        waiter = Waiter()
+        self._append(waiter)
+        return waiter
+
+    def enter_thread(self) -> ThreadWaiter:
+        """Put the calling thread in line. If its `block()` is not woken, it must `leave()`."""
+        waiter = ThreadWaiter()
+        self._append(waiter)
+        return waiter
+
+    async def wait(self, waiter: Waiter) -> None:
+        try:
+            await waiter.wait()
+        except BaseException:
+            _leave_whole(self, waiter)
+            raise
+
+    def leave(self, waiter: Waiter) -> None:
+        """Give up a wait. A wake-up that was already on its way passes to the next in line."""
+        with self._lock:
+            place = waiter.place
+            if place == _IN_LINE:
+                self._unlink(waiter)
+            waiter.place = _GONE
+        if place == _CHOSEN:
+            self.unpark(1, 0)
+
+    def unpark(self, count: int = 1, loop_thread_id: int = 0) -> int:
+        """Wake the first `count`, and return how many there were.
+
+        A loop's own callback passes its thread's id, which spares its tasks a detour.
+        """
+        return self._wake(count, _CHOSEN, loop_thread_id)
+
+    def unpark_all(self, loop_thread_id: int = 0) -> int:
+        with self._lock:
+            count = self._count
+        return self._wake(count, _GONE, loop_thread_id)
+
+    def _wake(self, count: int, place: int, loop_thread_id: int) -> int:
+        for woken in range(count):
+            with self._lock:
+                waiter = self._first
+                if waiter is None:
+                    return woken
+                self._unlink(waiter)
+                waiter.place = place
+            waiter.wake_from(loop_thread_id)
+        return count
+
+    def _append(self, waiter: Waiter) -> None:
+        with self._lock:
+            waiter.place = _IN_LINE
+            waiter.ahead = self._last
+            waiter.behind = None
+            if self._last is None:
+                self._first = waiter
+            else:
+                self._last.behind = waiter
+            self._last = waiter
+            self._count += 1
+
+    def _unlink(self, waiter: Waiter) -> None:
+        if waiter.ahead is None:
+            self._first = waiter.behind
+        else:
+            waiter.ahead.behind = waiter.behind
+        if waiter.behind is None:
+            self._last = waiter.ahead
+        else:
+            waiter.behind.ahead = waiter.ahead
+        waiter.ahead = waiter.behind = None
+        self._count -= 1
+
+
+@protected
+def _leave_whole(lot: ParkingLot, waiter: Waiter) -> None:
+    lot.leave(waiter)

@@ -1,0 +1,23 @@
+cimport cython
+
+cdef object get_ident, getsignal, set_handler
+cdef tuple _SIGNALS
+
+cdef class _MainThread:
+    cdef unsigned long ident
+    cdef bint is_deferring
+    cdef dict stand_ins, deferred
+
+cdef _MainThread _main
+
+cdef class _StandIn:
+    cdef object handler
+
+@cython.locals(caller=cython.ulong)
+cdef bint _on_main_thread() except -1
+cdef _begin()
+cdef _end()
+@cython.locals(stand_in=_StandIn)
+cdef _swap_handlers()
+@cython.locals(stand_in=_StandIn)
+cdef _restore_handlers()

@@ -1,0 +1,34 @@
+cimport cython
+
+from .callbacks cimport Callbacks, Runnable
+from .timers cimport Timers
+from .waker cimport Waker
+
+cdef double inf
+
+@cython.final
+cdef class JobQueue:
+    cdef readonly object name, lock, lifecycle, failures
+    cdef readonly Timers timers
+    cdef readonly list on_idle
+    cdef readonly Py_ssize_t pending
+    cdef public object library, report
+    cdef public unsigned long thread_id
+    cdef Callbacks _callbacks
+    cdef Waker _waker
+    cdef double _max_pending
+    cdef object _queue, _tail, _line
+    cdef set _unfinished
+    cdef bint _is_held
+
+    cdef _enqueue(self, job, bint takes_room)
+    cdef _wake_if_runnable(self)
+    cdef _free_room(self, job)
+    cpdef bint is_empty(self) except -1
+    cpdef bint is_runnable(self) except -1
+    cdef Py_ssize_t begin_batch(self) except -1
+    cdef Runnable take(self)
+    cdef Py_ssize_t count_tail(self) except -1
+    cdef Runnable take_tail(self)
+    cdef _end(self, job, ending)
+    cpdef refuse_if_forked(self)

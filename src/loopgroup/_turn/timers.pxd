@@ -1,0 +1,12 @@
+cimport cython
+
+from .callbacks cimport TimerHeap
+from .waker cimport Waker
+
+@cython.final
+cdef class Timers:
+    cdef Waker _waker
+    cdef object _now
+    cdef TimerHeap _heap
+    cpdef double next_deadline(self) except? -1
+    cdef _arm(self, job)

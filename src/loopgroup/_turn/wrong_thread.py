@@ -1,0 +1,76 @@
+"""What becomes of a call that belongs on a loop's thread, and is made on another."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+import threading
+import traceback
+from types import FrameType
+
+from .._errors import WrongThreadError, logger
+from .._locks import Lock
+
+SHARING_REMEDY = (
+    "Give each loop its own (loopgroup.LoopLocal, group.open_per_loop), hand the call over "
+    "(loop.run, group.run_on_host), or share something made for it: "
+    "loopgroup.create_memory_object_stream, loopgroup.Broadcast, or aiologic's locks, events "
+    "and limiters (pip install 'loopgroup[sync]')."
+)
+
+_VARIABLE = "LOOPGROUP_WRONG_THREAD"
+_PLUMBING = ("loopgroup", "anyio", "trio", "outcome", *sys.stdlib_module_names)
+_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+
+
+class WrongThreadPolicy:
+    """One for a group, so that its loops do not each warn of the same line."""
+
+    def __init__(self, mode: str | None) -> None:
+        source = "wrong_thread"
+        if mode is None:
+            source, mode = _VARIABLE, os.environ.get(_VARIABLE, "").strip().lower() or "warn"
+        if mode not in ("warn", "raise"):
+            raise ValueError(f"{source} must be 'warn' or 'raise', not {mode!r}")
+        self._raises = mode == "raise"
+        self._lock = Lock()
+        self._warned_of: set[tuple[str, int]] = set()  # Any thread, holding _lock.
+
+    def complain(self, call: str, owner_id: int, *, must_raise: bool) -> None:
+        """Raise, or else warn, once for each place in the user's code."""
+        if self._raises or must_raise:
+            raise WrongThreadError(f"{_describe(call, owner_id)} {SHARING_REMEDY}")
+        frame = sys._getframe()
+        place = _users_place(frame)
+        with self._lock:
+            if place in self._warned_of:
+                return
+            self._warned_of.add(place)
+        logger.warning(
+            "%s It was handed to its owner, but what is shared may not be thread-safe. %s "
+            "Called from:\n%s",
+            _describe(call, owner_id),
+            SHARING_REMEDY,
+            "".join(traceback.format_stack(frame.f_back)).rstrip(),
+        )
+
+
+def _describe(call: str, owner_id: int) -> str:
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    return (
+        f"Non-thread-safe call: {call} was made on thread {threading.current_thread().name}, "
+        f"but belongs on {names.get(owner_id, owner_id)}. Something of that loop's is shared "
+        "between threads."
+    )
+
+
+def _users_place(innermost: FrameType) -> tuple[str, int]:
+    """The nearest line of the program's own; failing that, of an installed package's."""
+    places = [
+        (frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_stack(innermost)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _PLUMBING
+    ]
+    own = [place for place in places if not place[0].startswith(_INSTALLED)]
+    return (own or places or [("", 0)])[0]
