@@ -11,7 +11,14 @@ from ._channel.channel_group import ChannelGroup, SlowPeerError
 from ._channel.handler import ChannelHandler, ServerDraining
 from ._channel.pipeline import HandlerContext, Pipeline
 from ._channel.streams import ByteStream, MessageStream
-from ._errors import DeadlockError, LoopClosedError, PeerError, QueueFullError, WrongThreadError
+from ._errors import (
+    DeadlockError,
+    LoopClosedError,
+    PeerError,
+    QueueFullError,
+    SlowSubscriberError,
+    WrongThreadError,
+)
 from ._group.choosers import least_loaded, round_robin
 from ._group.current import current_group
 from ._group.group import EventLoopGroup
@@ -22,9 +29,16 @@ from ._loop.event_loop import EventLoop, LoopStatistics
 from ._loop.rejection import backoff, reject
 from ._loop.thread import LoopState
 from ._services.server import Server, ServerStatistics
+from ._sharing.broadcast import Broadcast, Subscription
+from ._sharing.memory_stream import (
+    MemoryObjectReceiveStream,
+    MemoryObjectSendStream,
+    create_memory_object_stream,
+)
 from ._turn.strategy import Select, busy_poll
 
 __all__ = [
+    "Broadcast",
     "ByteStream",
     "Channel",
     "ChannelGroup",
@@ -38,6 +52,8 @@ __all__ = [
     "LoopLocal",
     "LoopState",
     "LoopStatistics",
+    "MemoryObjectReceiveStream",
+    "MemoryObjectSendStream",
     "MessageStream",
     "PeerError",
     "PerLoop",
@@ -49,11 +65,14 @@ __all__ = [
     "ServerDraining",
     "ServerStatistics",
     "SlowPeerError",
+    "SlowSubscriberError",
+    "Subscription",
     "TaskGroup",
     "WrongThreadError",
     "backoff",
     "busy_poll",
     "codecs",
+    "create_memory_object_stream",
     "current_group",
     "current_loop",
     "handlers",

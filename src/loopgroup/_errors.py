@@ -29,6 +29,13 @@ class PeerError(Exception):
     """
 
 
+class SlowSubscriberError(PeerError):
+    """A subscriber fell `max_buffer_size` items behind its `Broadcast`, and was cut off.
+
+    It is a `PeerError`, so that one slow client costs a service only that connection.
+    """
+
+
 class FrameTooLongError(PeerError):
     """The peer sent, or announced, a frame past the decoder's limit."""
 

@@ -63,7 +63,7 @@ def cancel_requests() -> int:
     return task.cancelling() if task else 0
 
 
-def _one_time_part(error: BaseException, requests_before: int) -> BaseException | None:
+def one_time_part(error: BaseException, requests_before: int) -> BaseException | None:
     """What has to be raised later, because it will not come again by itself."""
     if not isinstance(error, asyncio.CancelledError):
         return error if isinstance(error, KeyboardInterrupt) else None
@@ -115,8 +115,8 @@ def raise_alone(held: BaseException) -> NoReturn:
         held.__context__ = None
 
 
-def arm_again(held: BaseException, error: BaseException) -> None:
-    """Keep a one-time cancellation alive although `error` is about to be raised."""
+def arm_again(held: BaseException, error: BaseException | None) -> None:
+    """Keep a one-time cancellation alive, although `error` or a result is about to leave."""
     if isinstance(held, KeyboardInterrupt):
         raise held from error
     task = asyncio.current_task()
@@ -150,7 +150,7 @@ async def wait_for(
     try:
         await waiter.wait()
     except INTERRUPTIONS as interruption:
-        one_time = _one_time_part(interruption, requests)
+        one_time = one_time_part(interruption, requests)
         work.request_cancel()
         if abandon is not None:
             abandon()
@@ -201,7 +201,7 @@ async def leave_block(
             cause = interruption
     held = one_time = None
     if cause is not None:
-        one_time = _one_time_part(cause, requests)
+        one_time = one_time_part(cause, requests)
         cancel()
         if not must_not_wait(cause):
             held = await wait_regardless(waiter, cause)

@@ -1,6 +1,6 @@
 cimport cython
 
-from .waiter cimport ThreadWaiter, Waiter
+from .waiter cimport ThreadWaiter, Waiter, wake_all
 
 cdef int _GONE, _IN_LINE, _CHOSEN
 
@@ -12,10 +12,14 @@ cdef class ParkingLot:
     cpdef Waiter enter(self)
     @cython.locals(place=int)
     cpdef leave(self, Waiter waiter)
-    cpdef Py_ssize_t unpark(self, Py_ssize_t count=*, unsigned long loop_thread_id=*) except -1
-    @cython.locals(count=Py_ssize_t)
-    cpdef Py_ssize_t unpark_all(self, unsigned long loop_thread_id=*) except -1
     @cython.locals(woken=Py_ssize_t, waiter=Waiter)
-    cdef Py_ssize_t _wake(self, Py_ssize_t count, int place, unsigned long loop_thread_id) except -1
-    cdef _append(self, Waiter waiter)
+    cpdef Py_ssize_t unpark(self, Py_ssize_t count=*, unsigned long loop_thread_id=*) except -1
+    @cython.locals(count=Py_ssize_t, waiter=Waiter)
+    cpdef Py_ssize_t unpark_all(self, unsigned long loop_thread_id=*) except -1
+    cpdef Waiter pop(self)
+    @cython.locals(waiter=Waiter)
+    cpdef list pop_all(self)
+    @cython.locals(waiter=Waiter)
+    cdef Waiter _take_first(self, int place)
+    cpdef append(self, Waiter waiter)
     cdef _unlink(self, Waiter waiter)

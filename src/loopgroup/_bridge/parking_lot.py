@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .._interrupts import protected
 from .._locks import Lock
-from .waiter import ThreadWaiter, Waiter
+from .waiter import ThreadWaiter, Waiter, wake_all
 
 # A waiter's place. Numbers, because an enum would cost a lookup for each message.
 _GONE = 0
@@ -40,13 +40,13 @@ class ParkingLot:
     def enter(self) -> Waiter:
         """Put the calling task in line. It must then `wait()`, or `leave()`."""
         waiter = Waiter()
-        self._append(waiter)
+        self.append(waiter)
         return waiter
 
     def enter_thread(self) -> ThreadWaiter:
         """Put the calling thread in line. If its `block()` is not woken, it must `leave()`."""
         waiter = ThreadWaiter()
-        self._append(waiter)
+        self.append(waiter)
         return waiter
 
     async def wait(self, waiter: Waiter) -> None:
@@ -71,25 +71,50 @@ class ParkingLot:
 
         A loop's own callback passes its thread's id, which spares its tasks a detour.
         """
-        return self._wake(count, _CHOSEN, loop_thread_id)
+        for woken in range(count):
+            waiter = self._take_first(_CHOSEN)
+            if waiter is None:
+                return woken
+            waiter.wake_from(loop_thread_id)
+        return count
 
     def unpark_all(self, loop_thread_id: int = 0) -> int:
         with self._lock:
             count = self._count
-        return self._wake(count, _GONE, loop_thread_id)
+        if count > 1:
+            waiters = self.pop_all()
+            wake_all(waiters, loop_thread_id)
+            return len(waiters)
+        waiter = self._take_first(_GONE) if count else None
+        if waiter is None:
+            return 0
+        waiter.wake_from(loop_thread_id)
+        return 1
 
-    def _wake(self, count: int, place: int, loop_thread_id: int) -> int:
-        for woken in range(count):
-            with self._lock:
+    def pop(self) -> Waiter | None:
+        """Take the first out of line. The caller must wake it."""
+        return self._take_first(_GONE)
+
+    def pop_all(self) -> list[Waiter]:
+        waiters = []
+        with self._lock:
+            while self._first is not None:
                 waiter = self._first
-                if waiter is None:
-                    return woken
+                self._unlink(waiter)
+                waiter.place = _GONE
+                waiters.append(waiter)
+        return waiters
+
+    def _take_first(self, place: int) -> Waiter | None:
+        with self._lock:
+            waiter = self._first
+            if waiter is not None:
                 self._unlink(waiter)
                 waiter.place = place
-            waiter.wake_from(loop_thread_id)
-        return count
+        return waiter
 
-    def _append(self, waiter: Waiter) -> None:
+    def append(self, waiter: Waiter) -> None:
+        """Like enter(), with a waiter of the caller's own making."""
         with self._lock:
             waiter.place = _IN_LINE
             waiter.ahead = self._last

@@ -8,6 +8,8 @@ cdef class Host:
     cdef unsigned long thread_id
     cdef list _due
     cdef post(self, waiter)
+    cdef post_all(self, list waiters)
+    cdef _call_soon(self)
 
 cpdef bint in_trio() except -1
 
@@ -28,6 +30,9 @@ cdef class Waiter:
     cpdef wait(self)
     cpdef wake_from(self, unsigned long loop_thread_id)
     cpdef resume(self)
+
+@cython.locals(waiter=Waiter, host=Host)
+cpdef wake_all(list waiters, unsigned long loop_thread_id)
 
 cdef class ThreadWaiter(Waiter):
     cdef object _signal

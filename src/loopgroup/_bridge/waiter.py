@@ -38,9 +38,20 @@ class Host:
         with self._lock:
             first = not self._due
             self._due.append(waiter)
+        if first:
+            self._call_soon()
+
+    def post_all(self, waiters: list[Waiter]) -> None:
+        with self._lock:
+            first = not self._due
+            self._due.extend(waiters)
+        if first:
+            self._call_soon()
+
+    def _call_soon(self) -> None:
         # Each post writes to the socket that also carries the host's signals, so
         # everything that arrives before the host looks shares the first one.
-        token = self.token() if first else None
+        token = self.token()
         if token is None:
             return
         try:
@@ -138,6 +149,12 @@ class Waiter:
         self._parked = future
         return future
 
+    def is_known_cancelled(self) -> bool:
+        """Whether its wait is over, though its task has yet to run. Only its thread can tell."""
+        if self._host.thread_id != get_ident():
+            return False
+        return self._parked is None or (not self._host.is_trio and self._parked.done())
+
     def wake(self, _cause: object = None) -> None:
         """From any thread. It ignores its argument, so that it can be a done callback."""
         self._host.post(self)
@@ -167,6 +184,18 @@ class Waiter:
     def _abort(self, _raise_cancel: object) -> Abort:
         self._parked = None
         return Abort.SUCCEEDED
+
+
+def wake_all(waiters: list[Waiter], loop_thread_id: int) -> None:
+    """Like wake_from() for each, with one post for each host."""
+    by_host: dict[Host, list[Waiter]] = {}
+    for waiter in waiters:
+        if isinstance(waiter, ThreadWaiter) or loop_thread_id == waiter._host.thread_id:
+            waiter.wake_from(loop_thread_id)
+        else:
+            by_host.setdefault(waiter._host, []).append(waiter)
+    for host, due in by_host.items():
+        host.post_all(due)
 
 
 class ThreadWaiter(Waiter):

@@ -1,0 +1,1 @@
+"""What any loop, host or thread may share."""
