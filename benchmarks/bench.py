@@ -1,9 +1,15 @@
-"""Running one measurement: its processes, its port and its load."""
+"""One case's processes, port and load.
+
+A case is a context manager that gives a function, which makes one measurement. Its processes
+are idle between measurements, so that a suite's cases can all be open, and take short turns.
+"""
 
 import contextlib
+import copy
 import functools
 import json
 import os
+import select
 import shutil
 import socket
 import subprocess
@@ -24,39 +30,64 @@ class Bench:
     def __init__(self, pythons, seconds, scratch):
         self.pythons, self.seconds, self.scratch = pythons, seconds, scratch
         self.has_tls = self._compile("load", "-DWITH_TLS", "-lssl", "-lcrypto")
-        if not (self.has_tls or self._compile("load")) or not self._compile("floor"):
+        has_load = self.has_tls or self._compile("load")
+        if not (has_load and self._compile("floor") and self._compile("ping_pong_floor")):
             raise SystemExit("the load generator needs Linux and a C compiler named cc")
         self.has_netty = shutil.which("javac") and all(jar.exists() for jar in NETTY)
-        self.class_path = ":".join(map(str, [*NETTY, scratch]))
-        if self.has_netty:
-            source = HERE / "NettyEcho.java"
-            subprocess.run(["javac", "-cp", self.class_path, "-d", scratch, source], check=True)
+        self.class_path = ":".join(map(str, NETTY))
         self.has_wrk = shutil.which("wrk")
         self.certificate = scratch / "server.pem"
         issued = trustme.CA().issue_cert("127.0.0.1")
         issued.private_key_and_cert_chain_pem.write_to_path(self.certificate)
-        self._steps = functools.cache(self._calibrate)
+
+    def on(self, pythons):
+        """The same measurements, by other interpreters."""
+        other = copy.copy(self)
+        other.pythons = pythons
+        return other
+
+    def can_run(self, case):
+        return self.pythons.get(case.keywords.get("python", "gil")) is not None
 
     def _compile(self, name, *flags):
         command = ["cc", "-O2", HERE / f"{name}.c", "-o", self.scratch / name, *flags]
         return subprocess.run(command, stderr=subprocess.DEVNULL).returncode == 0
 
-    def _calibrate(self, python):
-        return self.script(python, "common.py")
+    def _python(self, python):
+        return Path(self.pythons[python]).absolute()
 
     def steps(self, python, microseconds):
-        return round(self._steps(python) * microseconds) if microseconds else 0
+        return round(_calibrate(self._python(python)) * microseconds) if microseconds else 0
 
-    def script(self, python, name, *arguments):
-        return _last_line([self.pythons[python], HERE / name, *arguments])
+    @contextlib.contextmanager
+    def _program(self, command, warm_up=0.1, stretch=1):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+        with _process(command, **pipes) as process:
+
+            def measure(seconds=self.seconds * stretch):
+                process.stdin.write(b"%f\n" % seconds)
+                has_answered = select.select([process.stdout], [], [], 180)[0]
+                if not (line := has_answered and process.stdout.readline()):
+                    raise SystemExit(f"{command} did not answer")
+                return json.loads(line)
+
+            if warm_up:
+                measure(warm_up)
+            yield measure
+
+    def script(self, name, *arguments, python="gil", **timing):
+        return self._program([self._python(python), HERE / name, *arguments], **timing)
 
     def echo(self, style, library="asyncio", *, python="gil", loops=1, burn_us=0, **load):
         port = _free_port()
-        command = [self.pythons[python], HERE / "echo_server.py", style, library, port]
+        command = [self._python(python), HERE / "echo_server.py", style, library, port]
         command += ["--loops", loops, "--spin", self.steps(python, burn_us)]
         if load.get("mode") == "tls":
             command += ["--certificate", self.certificate]
-        return self._under_load(command, port, **load)
+        if load.get("mode") == "udp":
+            command += ["--udp"]
+        # Slow handlers need longer, for a measurement to be more than its start and its end.
+        return self._under_load(command, port, stretch=3 if burn_us else 1, **load)
 
     def floor(self, **load):
         port = _free_port()
@@ -64,34 +95,47 @@ class Bench:
 
     def netty(self, **load):
         port = _free_port()
-        command = ["java", "-cp", self.class_path, "NettyEcho", port]
+        command = ["java", "-cp", self.class_path, HERE / "NettyEcho.java", port]
         return self._under_load(command, port, warm_up=3, **load)
 
-    def _under_load(
-        self, command, port, *, connections=64, size=1024, idle=0, mode="plain", warm_up=0.2
-    ):
+    @contextlib.contextmanager
+    def _under_load(self, command, port, connections=64, size=1024, idle=0, mode="plain", **timing):
         with _server(command, port) as server:
-            shape = [connections, size, warm_up, self.seconds, idle, mode]
-            return _last_line([self.scratch / "load", port, server.pid, *shape])
+            load = [self.scratch / "load", port, server.pid, connections, size, idle, mode]
+            with self._program(load, **timing) as measure:
+                yield measure
 
     def ping_pong(self, library, threads, *, python="gil", style="protocol", burn_us=0):
         steps = self.steps(python, burn_us)
-        return self.script(python, "ping_pong.py", style, library, threads, steps, self.seconds)
+        arguments = style, library, threads, steps, self.certificate
+        return self.script("ping_pong.py", *arguments, python=python)
 
+    def ping_pong_floor(self):
+        return self._program([self.scratch / "ping_pong_floor"])
+
+    @contextlib.contextmanager
     def http(self, *command, python="gil", burn_us=0):
         port = _free_port()
-        command = [self.pythons[python], "-m", *command, "--port", port]
+        command = [self._python(python), "-m", *command, "--port", port]
         command += ["--no-access-log", "--log-level", "error", "--lifespan", "off"]
         command += ["--http", "httptools"]
         wrk = ["wrk", "-t1", "-c64", "-s", HERE / "check_replies.lua", f"http://127.0.0.1:{port}/"]
+
+        def measure():
+            result = _last_line([*wrk, "-d1s"])
+            if result.pop("failed"):
+                raise SystemExit(f"requests failed under {command}")
+            family = [server, *server.children(recursive=True)]
+            return result | {"mib": sum(one.memory_full_info().pss for one in family) / 2**20}
+
         with _server(command, port, SPIN_STEPS=str(self.steps(python, burn_us))) as server:
             _last_line([*wrk, "-d1s"])  # Also lets every worker start.
-            result = _last_line([*wrk, f"-d{round(2 * self.seconds) or 1}s"])
-            family = [server, *server.children(recursive=True)]
-            result["mib"] = sum(process.memory_full_info().pss for process in family) / 2**20
-        if result.pop("failed"):
-            raise SystemExit(f"requests failed under {command}")
-        return result
+            yield measure
+
+
+@functools.cache
+def _calibrate(python):
+    return _last_line([python, HERE / "common.py"])
 
 
 def _last_line(command):
@@ -105,25 +149,30 @@ def _free_port():
 
 
 @contextlib.contextmanager
+def _process(command, **options):
+    with psutil.Popen(list(map(str, command)), cwd=HERE, **options) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for one in [process, *process.children(recursive=True)]:
+                    one.kill()
+
+
+@contextlib.contextmanager
 def _server(command, port, **variables):
-    server = psutil.Popen(list(map(str, command)), cwd=HERE, env=os.environ | variables)
-    try:
+    with _process(command, env=os.environ | variables) as server:
         deadline = time.monotonic() + 30
         while not _is_listening(server, port):
             if server.poll() is not None or time.monotonic() > deadline:
                 raise SystemExit(f"{command} did not start")
             time.sleep(0.02)
         yield server
-    finally:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for process in [server, *server.children(recursive=True)]:
-                process.kill()
-        server.wait()
 
 
 def _is_listening(server, port):
     """Asks the kernel: a probing connection would look like a failed handshake to TLS."""
     return any(
-        sock.status == psutil.CONN_LISTEN and sock.laddr.port == port
-        for sock in server.net_connections("tcp")
+        sock.status in (psutil.CONN_LISTEN, psutil.CONN_NONE) and sock.laddr.port == port
+        for sock in server.net_connections("inet")
     )

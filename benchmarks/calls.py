@@ -1,17 +1,17 @@
-"""Calls that use no socket. Each subcommand prints its figures as JSON."""
+"""Calls that use no socket. Each subcommand answers as common.answer()."""
 
 import asyncio
-import json
 import random
 import re
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import anyio
 from anyio.from_thread import start_blocking_portal
-from common import loop_factory
+from common import answer, loop_factory
 
 import loopgroup
 
@@ -39,12 +39,10 @@ async def call_rate(call, callers, seconds):
     return {"rate": sum(counts) / (time.perf_counter() - began)}
 
 
-def bridge(target, host, callers, seconds):
+def bridge(target, host, callers):
     with loopgroup.EventLoopGroup(1) if target == "group" else start_blocking_portal() as remote:
-        send = remote.run if target == "group" else remote.call_async
-        return anyio.run(
-            call_rate, lambda number: send(same, number), int(callers), float(seconds), backend=host
-        )
+        call = partial(remote.run if target == "group" else remote.call_async, same)
+        answer(partial(anyio.run, call_rate, call, int(callers), backend=host))
 
 
 async def call_soon(loop, hit):
@@ -65,7 +63,7 @@ async def call_soon_threadsafe(loop, hit):
     thread.join()
 
 
-async def call_later_and_cancel(loop, hit):
+async def call_later(loop, hit):
     for _ in range(BATCH):
         hit(loop.call_later(60, same, None).cancel())
     await asyncio.sleep(0)
@@ -76,20 +74,19 @@ async def task_switch(loop, hit):
         hit(await asyncio.sleep(0))
 
 
-def primitives(library, seconds):
-    async def rate_of(batch):
+def primitive(name, library):
+    async def rate_of(batch, seconds):
         loop, began, count = asyncio.get_running_loop(), time.perf_counter(), 0
-        while time.perf_counter() - began < float(seconds):
+        while time.perf_counter() - began < seconds:
             hits = []
             await batch(loop, hits.append)
             assert hits and len(hits) % BATCH == 0
             count += len(hits)
         return count / (time.perf_counter() - began)
 
-    return {
-        batch.__name__: asyncio.run(rate_of(batch), loop_factory=loop_factory(library))
-        for batch in (call_soon, call_soon_threadsafe, call_later_and_cancel, task_switch)
-    }
+    batches = {f.__name__: f for f in (call_soon, call_soon_threadsafe, call_later, task_switch)}
+    with asyncio.Runner(loop_factory=loop_factory(library)) as runner:
+        answer(lambda seconds: {"rate": runner.run(rate_of(batches[name], seconds))})
 
 
 def timers(pending):
@@ -107,7 +104,7 @@ def timers(pending):
         assert len(fired) == 100 * BATCH
         return {"us": (time.perf_counter() - began) / len(fired) * 1e6}
 
-    return asyncio.run(main(), loop_factory=loopgroup.new_event_loop)
+    answer(lambda _: asyncio.run(main(), loop_factory=loopgroup.new_event_loop))
 
 
 def fan_out(items):
@@ -126,9 +123,9 @@ def fan_out(items):
         peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
         return {"mib": int(peak[1]) / 1024}
 
-    return anyio.run(main)
+    answer(lambda _: anyio.run(main))
 
 
 if __name__ == "__main__":
-    command = {each.__name__: each for each in (bridge, primitives, timers, fan_out)}[sys.argv[1]]
-    print(json.dumps(command(*sys.argv[2:])))
+    command = {each.__name__: each for each in (bridge, primitive, timers, fan_out)}[sys.argv[1]]
+    command(*sys.argv[2:])

@@ -3,6 +3,7 @@
 import matplotlib
 from matplotlib.figure import Figure
 
+from .rows import BASELINE, median
 from .suites import HANDLER_MICROSECONDS
 
 OURS, THEIRS = "#1f6fb2", "#9aa3ab"
@@ -16,12 +17,9 @@ matplotlib.rcParams.update(
 )
 
 
-def second_loop_gains(suite):
-    return {us: suite[f"{us} 2"]["rate"] / suite[f"{us} 1"]["rate"] for us in HANDLER_MICROSECONDS}
-
-
 def draw_echo(suite, path):
-    rates = dict(sorted((case["rate"] / 1000, name) for name, case in suite.items()))
+    cases = {name: runs for name, runs in suite.items() if not name.endswith(BASELINE)}
+    rates = dict(sorted((median(runs) / 1000, name) for name, runs in cases.items()))
     figure = Figure(figsize=(8, 5), layout="constrained")
     axes = figure.subplots()
     colours = [OURS if "loopgroup" in name else THEIRS for name in rates.values()]
@@ -31,7 +29,7 @@ def draw_echo(suite, path):
 
 
 def draw_second_loop(suite, path):
-    gains = second_loop_gains(suite)
+    gains = {us: median(suite[f"{us} 2"]) / median(suite[f"{us} 1"]) for us in HANDLER_MICROSECONDS}
     figure = Figure(figsize=(8, 3.5), layout="constrained")
     axes = figure.subplots()
     axes.axhline(1, color=THEIRS, linestyle="--")

@@ -1,10 +1,20 @@
 """What the measured programs share."""
 
 import importlib
+import json
+import sys
 import time
 
 
+def answer(measure):
+    """For each line of input, which is a number of seconds, print a measurement as JSON."""
+    for line in sys.stdin:
+        print(json.dumps(measure(float(line))), flush=True)
+
+
 def loop_factory(library):
+    if library == "aiofastnet":  # Transports only, so it gets the loop that it recommends.
+        return importlib.import_module(library).loop_factory(loop_factory("uvloop"))
     return importlib.import_module(library).new_event_loop
 
 

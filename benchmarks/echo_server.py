@@ -32,6 +32,14 @@ class EchoProtocol(asyncio.Protocol):
         self.transport.write(data)
 
 
+class EchoDatagrams(asyncio.DatagramProtocol):
+    def connection_made(self, transport):
+        self.transport = transport
+
+    def datagram_received(self, data, address):
+        self.transport.sendto(data, address)
+
+
 def serve_on_group(style, library, options, tls):
     async def work_then_echo(stream):
         async for chunk in stream:
@@ -44,6 +52,9 @@ def serve_on_group(style, library, options, tls):
             "pipeline": {"initializer": lambda channel: channel.pipeline.add_last(EchoHandler())},
         }[style]
         async with loopgroup.EventLoopGroup(options.loops, library=library) as group:
+            if options.udp:
+                await group.open_udp(options.port, **how)
+                await anyio.sleep_forever()
             await group.serve_tcp(port=options.port, tls=tls, **how)
 
     anyio.run(main)
@@ -68,8 +79,13 @@ def serve_with_anyio(library, options, tls):
 def serve_protocol(library, options, tls):
     async def main():
         loop = asyncio.get_running_loop()
-        server = await loop.create_server(EchoProtocol, HOST, options.port, ssl=tls, backlog=4096)
-        async with server:
+        if options.udp:
+            server, _ = await loop.create_datagram_endpoint(EchoDatagrams, (HOST, options.port))
+        else:
+            server = await loop.create_server(
+                EchoProtocol, HOST, options.port, ssl=tls, backlog=4096
+            )
+        with contextlib.closing(server):
             await loop.create_future()
 
     asyncio.run(main(), loop_factory=loop_factory(library))
@@ -111,6 +127,7 @@ def main():
     parser.add_argument("--loops", type=int, default=1)
     parser.add_argument("--spin", type=int, default=0, help="steps of work for each message")
     parser.add_argument("--certificate")
+    parser.add_argument("--udp", action="store_true")
     options = parser.parse_args()
     tls = None
     if options.certificate:

@@ -1,6 +1,6 @@
-/* A closed-loop echo client for 127.0.0.1 that checks every byte and prints one JSON line.
+/* A closed-loop echo client for 127.0.0.1 that checks every byte and answers as common.answer().
  *
- * usage: load PORT SERVER_PID CONNECTIONS SIZE WARM_UP SECONDS IDLE plain|tls|reconnect
+ * usage: load PORT SERVER_PID CONNECTIONS SIZE IDLE plain|tls|reconnect|udp
  *
  * IDLE more connections each echo one byte first, and then stay silent.
  */
@@ -28,7 +28,7 @@ typedef struct {
     double sent_at;
 } Peer;
 
-static int port, use_tls, epoll_fd;
+static int port, use_tls, use_udp, reconnects, epoll_fd;
 static long size;
 static char *pattern, *reply;
 static float samples[MAX_SAMPLES];
@@ -57,9 +57,9 @@ static long resident_bytes(int pid) {
 static void dial(Peer *peer) {
     struct sockaddr_in server = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}};
     int on = 1;
-    peer->fd = socket(AF_INET, SOCK_STREAM, 0);
+    peer->fd = socket(AF_INET, use_udp ? SOCK_DGRAM : SOCK_STREAM, 0);
     if (connect(peer->fd, (struct sockaddr *)&server, sizeof server) < 0) fail("cannot connect");
-    setsockopt(peer->fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    if (!use_udp) setsockopt(peer->fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
     if (!use_tls) return;
 #ifdef WITH_TLS
     static SSL_CTX *context;
@@ -113,15 +113,42 @@ static int ascending(const void *a, const void *b) {
     return (*(float *)a > *(float *)b) - (*(float *)a < *(float *)b);
 }
 
+/* From the first message until the last reply, so that the server is idle afterwards. */
+static long exchange_for(double duration, Peer *peers, int connections) {
+    double end = seconds_on(CLOCK_MONOTONIC) + duration;
+    long count = 0;
+    for (int i = 0; i < connections; i++) ask(&peers[i]);
+    for (int waiting = connections; waiting;) {
+        struct epoll_event events[256];
+        int ready = epoll_wait(epoll_fd, events, 256, 5000);
+        if (ready <= 0) fail("the server stopped answering");
+        for (int i = 0; i < ready; i++) {
+            Peer *peer = events[i].data.ptr;
+            if (!hear(peer)) continue;
+            double now = seconds_on(CLOCK_MONOTONIC);
+            samples[count++ % MAX_SAMPLES] = now - peer->sent_at;
+            if (reconnects) { /* With a reset, or TIME_WAIT would use up the ports. */
+                struct linger reset = {1, 0};
+                setsockopt(peer->fd, SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
+                close(peer->fd);
+                enlist(peer);
+            }
+            if (now < end) ask(peer);
+            else waiting--;
+        }
+    }
+    return count;
+}
+
 int main(int argc, char **argv) {
-    if (argc != 9) fail("wrong arguments");
-    int pid = atoi(argv[2]), connections = atoi(argv[3]), idle = atoi(argv[7]);
-    int reconnects = !strcmp(argv[8], "reconnect");
-    double warm_up = atof(argv[5]), duration = atof(argv[6]);
+    if (argc != 7) fail("wrong arguments");
+    int pid = atoi(argv[2]), connections = atoi(argv[3]), idle = atoi(argv[5]);
     clockid_t server_cpu;
-    port = atoi(argv[1]), size = atol(argv[4]), use_tls = !strcmp(argv[8], "tls");
+    port = atoi(argv[1]), size = atol(argv[4]);
+    use_tls = !strcmp(argv[6], "tls"), use_udp = !strcmp(argv[6], "udp");
+    reconnects = !strcmp(argv[6], "reconnect");
     if (clock_getcpuclockid(pid, &server_cpu)) fail("no such server process");
-    alarm(60 + warm_up + duration);
+    alarm(1800);
 
     pattern = malloc(size + VARIANTS), reply = malloc(size + 1);
     for (long i = 0; i < size + VARIANTS; i++) pattern[i] = rand();
@@ -142,33 +169,16 @@ int main(int argc, char **argv) {
     size = busy_size;
     memory = resident_bytes(pid) - memory;
 
-    for (int i = 0; i < connections; i++) ask(&peers[i]);
-    double now = seconds_on(CLOCK_MONOTONIC), start = now + warm_up, cpu = -1;
-    long count = 0;
-    while (cpu < 0 || now < start + duration) {
-        struct epoll_event events[256];
-        int ready = epoll_wait(epoll_fd, events, 256, 5000);
-        if (ready <= 0) fail("the server stopped answering");
-        if (cpu < 0 && now >= start) start = now, count = 0, cpu = seconds_on(server_cpu);
-        for (int i = 0; i < ready; i++) {
-            Peer *peer = events[i].data.ptr;
-            if (!hear(peer)) continue;
-            now = seconds_on(CLOCK_MONOTONIC);
-            samples[count++ % MAX_SAMPLES] = now - peer->sent_at;
-            if (reconnects) { /* With a reset, or TIME_WAIT would use up the ports. */
-                struct linger reset = {1, 0};
-                setsockopt(peer->fd, SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
-                close(peer->fd);
-                enlist(peer);
-            }
-            ask(peer);
-        }
+    for (double duration; scanf("%lf", &duration) == 1; fflush(stdout)) {
+        double began = seconds_on(CLOCK_MONOTONIC), cpu = seconds_on(server_cpu);
+        long count = exchange_for(duration, peers, connections);
+        double took = seconds_on(CLOCK_MONOTONIC) - began;
+        cpu = seconds_on(server_cpu) - cpu;
+        long kept = count < MAX_SAMPLES ? count : MAX_SAMPLES;
+        qsort(samples, kept, sizeof *samples, ascending);
+        printf("{\"rate\": %.0f, \"cpu_us\": %.3f, \"p50_us\": %.2f, \"p99_us\": %.2f, "
+               "\"idle_bytes\": %ld}\n",
+               count / took, cpu / count * 1e6, samples[kept / 2] * 1e6,
+               samples[kept * 99 / 100] * 1e6, idle ? memory / idle : 0);
     }
-    cpu = seconds_on(server_cpu) - cpu;
-    long kept = count < MAX_SAMPLES ? count : MAX_SAMPLES;
-    qsort(samples, kept, sizeof *samples, ascending);
-    printf("{\"rate\": %.0f, \"cpu_us\": %.3f, \"p50_us\": %.2f, \"p99_us\": %.2f, "
-           "\"idle_bytes\": %ld}\n",
-           count / (now - start), cpu / count * 1e6, samples[kept / 2] * 1e6,
-           samples[kept * 99 / 100] * 1e6, idle ? memory / idle : 0);
 }

@@ -1,102 +1,13 @@
-"""The tables and charts of docs/performance.md."""
+"""What a run prints, and the tables and charts that it writes into the manual."""
 
 import re
+import statistics
 from pathlib import Path
 
-from . import charts
-from .suites import ITEM_COUNTS, LOOP_COUNTS, OURS, PEERS, SUITES, THEIRS, TIMER_COUNTS
+from .rows import BASELINE, ROWS, median
+from .suites import ITEM_COUNTS, LOOP_COUNTS, PEERS, SERVERS, TIMER_COUNTS
 
-PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
-
-
-def figures(suite, figure="rate"):
-    return {name: case[figure] for name, case in suite.items() if figure in case}
-
-
-def echo_ratios(suite):
-    rate, cpu = figures(suite), figures(suite, "cpu_us")
-    best = max(rate[f"anyio on {peer}"] for peer in ("uvloop", "zuvloop", "trio"))
-    cheapest = min(cpu[f"protocol on {peer}"] for peer in ("uvloop", "zuvloop"))
-    stream = rate["loopgroup, stream handler"]
-    anyios, protocols = (
-        "the best of anyio on uvloop, zuvloop and trio",
-        "the best protocol on uvloop or zuvloop",
-    )
-    yield "Echo, stream handler", anyios, stream / best, 2.0
-    yield "The same", "anyio on uvloop", stream / rate["anyio on uvloop"], 2.0
-    on_trio = rate["loopgroup, stream handler, trio"]
-    yield 'The same with `library="trio"`', "anyio on trio", on_trio / rate["anyio on trio"], 1.1
-    yield "Unchanged anyio echo on our loop", anyios, rate["anyio on loopgroup"] / best, 1.0
-    for work, case in ("pipeline", "loopgroup, pipeline"), ("protocol", "protocol on loopgroup"):
-        yield f"Echo as a {work}, per CPU second", protocols, cheapest / cpu[case], 1.0
-
-
-def shapes_ratios(suite):
-    median = figures(suite, "p50_us")
-    for work, ours, theirs in [
-        ("protocol", "protocol on loopgroup", "protocol on uvloop"),
-        ("stream handler", "loopgroup, stream handler", "anyio on uvloop"),
-    ]:
-        ratio = median[f"one connection: {theirs}"] / median[f"one connection: {ours}"]
-        yield f"Speed of a lone connection's round trip, {work}", theirs, ratio, 0.91
-
-
-def idle_ratios(suite):
-    cpu = figures(suite, "cpu_us")
-    for style in ("pipeline", "stream"):
-        work = f"Echo ({style}) beside 10,000 idle connections, per CPU second"
-        yield work, "with none", cpu[f"{style} 0"] / cpu[f"{style} 10000"], 0.9
-
-
-def cores_ratios(suite):
-    rate = figures(suite)
-    work = "Handlers that burn 0.5 ms, two loops, 3.14t"
-    yield work, "one loop", rate["loopgroup 2"] / rate["loopgroup 1"], 1.8
-
-
-def ping_pong_ratios(suite):
-    rate = figures(suite)
-    for python, label, aim in ("gil", "GIL on", 1.5), ("free", "3.14t", 1.0):
-        ours, work = rate[f"{python} loopgroup 2"], f"Ping-pong on two loops, {label}"
-        best = max(rate[f"{python} {peer} {n}"] for peer in (*PEERS, "asyncio") for n in (1, 2))
-        yield work, "one loop", ours / rate[f"{python} loopgroup 1"], 1.5
-        yield "The same", "the best peer on one or two threads", ours / best, aim
-
-
-def handler_time_ratios(suite):
-    worst = min(charts.second_loop_gains(suite).values())
-    yield "Two loops, GIL on, at the worst handler time", "one loop", worst, 0.9
-
-
-def calls_ratios(suite):
-    rate = figures(suite)
-    for host in ("trio", "asyncio"):
-        for callers, who, aim in (1, "1 caller", 1.8), (100, "100 callers", 4.0):
-            ratio = rate[f"group {host} {callers}"] / rate[f"portal {host} {callers}"]
-            yield f"`await group.run` from {host}, {who}", "`BlockingPortal.call_async`", ratio, aim
-    for call, ours in suite["loopgroup"].items():
-        work = {"call_later_and_cancel": "`call_later` and cancel", "task_switch": "A task switch"}
-        yield work.get(call, f"`{call}`"), "uvloop", ours / suite["uvloop"][call], 1.0
-
-
-def asgi_ratios(suite):
-    rate = figures(suite)
-    two, work = rate["burn loopgroup 2"], "ASGI that burns 1 ms, two loops, 3.14t"
-    yield "ASGI, one loop", "uvicorn on uvloop", rate["loopgroup"] / rate["uvicorn"], 1.0
-    yield work, "one loop", two / rate["burn loopgroup 1"], 1.7
-    yield "The same", "`uvicorn --workers 2`", two / rate["burn uvicorn 2"], 0.9
-
-
-RATIOS = {
-    "echo": echo_ratios,
-    "shapes": shapes_ratios,
-    "idle": idle_ratios,
-    "cores": cores_ratios,
-    "ping_pong": ping_pong_ratios,
-    "handler_time": handler_time_ratios,
-    "calls": calls_ratios,
-    "asgi": asgi_ratios,
-}
+DOCS = Path(__file__).parent.parent / "docs"
 
 
 def table(header, rows):
@@ -104,106 +15,147 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def ratio_table(results):
-    rows = [
-        (work, against, f"{ratio:.2f} x" + " (short)" * (round(ratio, 2) < aim), f"{aim:g} x")
-        for name, ratios in RATIOS.items()
-        if results.get(name)
-        for work, against, ratio, aim in ratios(results[name])
-    ]
-    return table(["Work", "Against", "Measured", "Aim"], rows)
+def with_range(values, places=2):
+    """The median, and the range of the middle half."""
+    low, middle, high = (
+        statistics.quantiles(values, method="inclusive") if values[1:] else values * 3
+    )
+    return f"{middle:,.{places}f} ({low:,.{places}f} to {high:,.{places}f})"
 
 
-def detail_tables(results):
-    echo = sorted(results["echo"].items(), key=lambda item: -item[1]["rate"])
-    yield (
-        "echo",
-        table(
-            ["Server", "Messages a second", "CPU µs a message", "p99 µs"],
-            [
-                (n, f"{c['rate']:,.0f}", f"{c['cpu_us']:.1f}", f"{c['p99_us']:,.0f}")
-                for n, c in echo
-            ],
-        ),
-    )
-    rate, servers = figures(results["shapes"]), list(OURS | THEIRS)
-    shapes = dict.fromkeys(name.split(":")[0] for name in rate)
-    yield (
-        "shapes",
-        table(
-            ["Messages a second", *servers],
-            [(shape, *(f"{rate[f'{shape}: {s}']:,.0f}" for s in servers)) for shape in shapes],
-        ),
-    )
-    rate = figures(results["ping_pong"]) | figures(results["cores"])
-    labels = {
-        f"{python} {player}": f"Ping-pong, {label}: {player}"
-        for python, label in (("gil", "GIL on"), ("free", "3.14t"))
-        for player in ("loopgroup", "loopgroup streams", *PEERS, "asyncio")
-    } | {name: f"Burning 0.5 ms, 3.14t: {name}" for name in ("loopgroup", "tonio")}
-    yield (
-        "threads",
-        table(
-            ["Messages a second, by threads", *LOOP_COUNTS],
-            [
-                (
-                    label,
-                    *(
-                        f"{rate[f'{key} {n}']:,.0f}" if f"{key} {n}" in rate else ""
-                        for n in LOOP_COUNTS
-                    ),
-                )
-                for key, label in labels.items()
-            ],
-        ),
-    )
-    idle, http = figures(results["idle"], "idle_bytes"), figures(results["asgi"], "mib")
-    yield (
-        "costs",
-        table(
-            ["Cost", "Measured"],
-            [
-                (
-                    "An idle connection with a pipeline (aim: 2 KiB)",
-                    f"{idle['pipeline 10000'] / 1024:.2f} KiB",
-                ),
-                (
-                    "An idle connection with a stream handler (aim: 6 KiB)",
-                    f"{idle['stream 10000'] / 1024:.2f} KiB",
-                ),
-                *(
-                    (
-                        f"A timer, beside {n:,} that are pending",
-                        f"{results['calls'][f'timers {n}']['us']:.2f} µs",
-                    )
-                    for n in TIMER_COUNTS
-                ),
-                *(
-                    (
-                        f"A process that puts {n:,} items through `as_completed`",
-                        f"{results['fan_out'][str(n)]['mib']:.1f} MiB",
-                    )
-                    for n in ITEM_COUNTS
-                ),
-                ("ASGI on two loops, 3.14t", f"{http['burn loopgroup 2']:.0f} MiB"),
-                ("`uvicorn --workers 2`, 3.14t", f"{http['burn uvicorn 2']:.0f} MiB"),
-            ],
-        ),
+def thousands(runs):
+    return with_range([run["rate"] / 1000 for run in runs], 0 if median(runs) > 10_000 else 1)
+
+
+def show_cases(suite, cases):
+    print(f"\n{suite}")
+    for name, runs in cases.items():
+        shown = [f"{key} {median(runs, key):,.2f}" for key in runs[0] if median(runs, key)]
+        print(f"  {name:62} {'  '.join(shown)}", flush=True)
+
+
+def show_rows(rows, results):
+    print()
+    for row in rows:
+        cases = results.get(row.suite, {})
+        if ratios := row.ratios(cases):
+            earlier = row.ratios(cases, BASELINE)
+            baseline = f"baseline {with_range(earlier)}  " if earlier else ""
+            print(f"{row.name:21} {with_range(ratios)}  {baseline}against {row.best_peer(cases)}")
+
+
+def ratio_table(results, suites):
+    lines = []
+    for row in ROWS:
+        if row.suite in suites and (ratios := row.ratios(results[row.suite])):
+            winner = row.best_peer(results[row.suite]).split()
+            names = [word for word in winner if word in (*PEERS, "asyncio", "trio")]
+            against = f"{row.against} ({names[0]})" if len(row.theirs) > 1 else row.against
+            lines.append((row.work, against, with_range(ratios), f"`{row.name}`"))
+    return table(["Work", "Against", "Ratio", "Row"], lines)
+
+
+def echo_table(echo):
+    return table(
+        ["Server", "Thousand messages a second", "CPU µs a message", "p99 µs"],
+        [
+            (
+                name,
+                thousands(runs),
+                f"{median(runs, 'cpu_us'):.1f}",
+                f"{median(runs, 'p99_us'):,.0f}",
+            )
+            for name, runs in sorted(echo.items(), key=lambda item: -median(item[1]))
+            if not name.endswith(BASELINE)
+        ],
     )
 
 
-def show(results):
-    print(f"\n{ratio_table(results)}")
+def rate_table(corner, labels, columns, cases, pattern):
+    """`pattern` makes a case's name from a label's key and a column."""
+    lines = []
+    for key, label in labels.items():
+        names = [pattern.format(row=key, column=column) for column in columns]
+        if any(name in cases for name in names):
+            lines.append((label, *(thousands(cases[n]) if n in cases else "" for n in names)))
+    return table([corner, *columns], lines)
+
+
+def shapes_table(shapes):
+    columns = list(dict.fromkeys(name.split(":")[0] for name in shapes))
+    servers = {name: name for name in SERVERS}
+    return rate_table("Thousand messages a second", servers, columns, shapes, "{column}: {row}")
+
+
+def threads_table(ping_pong, tls, cores):
+    players = ("loopgroup", "loopgroup streams", *PEERS, "asyncio")
+    labels = {"C": "Ping-pong: C on epoll"}
+    cases = ping_pong | {f"tls {name}": runs for name, runs in tls.items()}
+    cases |= {f"burn {name}": runs for name, runs in cores.items()}
+    for key, label in {
+        "gil": "Ping-pong, GIL on",
+        "free": "Ping-pong, 3.14t",
+        "tls": "TLS ping-pong, GIL on",
+        "burn": "Burning 0.5 ms, 3.14t",
+    }.items():
+        labels |= {f"{key} {player}": f"{label}: {player}" for player in (*players, "tonio")}
+    corner = "Thousand messages a second, by threads"
+    return rate_table(corner, labels, LOOP_COUNTS, cases, "{row} {column}")
+
+
+def costs_table(idle, scale):
+    lines = []
+    for style, name in ("pipeline", "a pipeline"), ("stream", "a stream handler"):
+        size = median(idle[f"{style} 10000"], "idle_bytes") / 1024
+        lines.append((f"An idle connection with {name}", f"{size:.2f} KiB"))
+    for n in TIMER_COUNTS:
+        cost = median(scale[f"timers {n}"], "us")
+        lines.append((f"A timer, beside {n:,} that are pending", f"{cost:.2f} µs"))
+    for n in ITEM_COUNTS:
+        peak = median(scale[f"items {n}"], "mib")
+        lines.append((f"A process that puts {n:,} items through `as_completed`", f"{peak:.1f} MiB"))
+    return table(["Cost", "Measured"], lines)
+
+
+def asgi_memory_table(asgi):
+    servers = {"burn loopgroup 2": "Two loops", "burn uvicorn 2": "`uvicorn --workers 2`"}
+    return table(
+        ["Server, on 3.14t", "MiB"],
+        [(label, with_range([run["mib"] for run in asgi[n]], 0)) for n, label in servers.items()],
+    )
+
+
+def tables(results):
+    """Each marker of the manual whose suites were all run, with its text."""
+    compared = {row.suite for row in ROWS} - {"asgi"}
+    if compared <= set(results):
+        yield "ratios", ratio_table(results, compared)
+    if "asgi" in results:
+        yield "asgi ratios", ratio_table(results, {"asgi"})
+    for marker, make, suites in [
+        ("echo", echo_table, ["echo"]),
+        ("shapes", shapes_table, ["shapes"]),
+        ("threads", threads_table, ["ping_pong", "tls", "cores"]),
+        ("costs", costs_table, ["idle", "scale"]),
+        ("asgi memory", asgi_memory_table, ["asgi"]),
+    ]:
+        if all(suite in results for suite in suites):
+            yield marker, make(*(results[suite] for suite in suites))
 
 
 def publish(results):
-    if missing := [name for name in SUITES if not results.get(name)]:
-        raise SystemExit(f"nothing was published: run {', '.join(missing)} first")
-    page = PAGE.read_text()
-    for name, text in [("ratios", ratio_table(results)), *detail_tables(results)]:
-        page = re.sub(
-            f"(<!-- {name} -->).*?(<!-- end -->)", f"\\1\n\n{text}\n\n\\2", page, flags=re.S
-        )
-    PAGE.write_text(page)
-    charts.draw_echo(results["echo"], PAGE.parent / "charts" / "echo.svg")
-    charts.draw_second_loop(results["handler_time"], PAGE.parent / "charts" / "second-loop.svg")
+    from . import charts  # Only this needs matplotlib.
+
+    for marker, text in tables(results):
+        for page in DOCS.glob("*.md"):
+            between = f"(<!-- {marker} -->).*?(<!-- end -->)"
+            rewritten, count = re.subn(
+                between, f"\\1\n\n{text}\n\n\\2", page.read_text(), flags=re.S
+            )
+            if count:
+                page.write_text(rewritten)
+                print(f"rewrote {marker} in {page.name}")
+    if "echo" in results:
+        charts.draw_echo(results["echo"], DOCS / "charts" / "echo.svg")
+    if "handler_time" in results:
+        charts.draw_second_loop(results["handler_time"], DOCS / "charts" / "second-loop.svg")

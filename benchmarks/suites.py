@@ -2,50 +2,49 @@
 
 from functools import partial
 
-PEERS = ("uvloop", "zuvloop", "rloop")
-HANDLER_MICROSECONDS = (0, 2, 5, 10, 20, 50)
-LOOP_COUNTS = (1, 2, 4, 8)
-TIMER_COUNTS = (1000, 30_000, 1_000_000)
+PEERS = ("uvloop", "zuvloop", "rloop", "aiofastnet")
+HANDLER_MICROSECONDS = (0, 5, 20, 50)
+LOOP_COUNTS = (1, 2, 4)
+TIMER_COUNTS = (1000, 1_000_000)
 ITEM_COUNTS = (10_000, 1_000_000)
 
-OURS = {
-    "loopgroup, stream handler": ("stream",),
-    "loopgroup, pipeline": ("pipeline",),
-    "protocol on loopgroup": ("protocol", "loopgroup"),
+STREAM = "loopgroup, stream handler"
+TRIO_STREAM = "loopgroup, stream handler, trio"
+PIPELINE = "loopgroup, pipeline"
+PROTOCOL = "protocol on loopgroup"
+SERVERS = {
+    STREAM: ("stream",),
+    TRIO_STREAM: ("stream", "trio"),
+    PIPELINE: ("pipeline",),
+    **{f"protocol on {library}": ("protocol", library) for library in ("loopgroup", *PEERS)},
+    **{f"anyio on {lib}": ("anyio", lib) for lib in ("loopgroup", "uvloop", "zuvloop", "trio")},
+    "trio": ("native", "trio"),
 }
-THEIRS = {"protocol on uvloop": ("protocol", "uvloop"), "anyio on uvloop": ("anyio", "uvloop")}
 
 
 def echo(bench):
-    servers = {
-        **OURS,
-        "loopgroup, stream handler, trio": ("stream", "trio"),
-        **{f"protocol on {peer}": ("protocol", peer) for peer in PEERS},
-        **{f"anyio on {lib}": ("anyio", lib) for lib in ("loopgroup", "uvloop", "zuvloop", "trio")},
-        "trio": ("native", "trio"),
-    }
-    cases = {name: partial(bench.echo, *server) for name, server in servers.items()}
-    cases["loopgroup, stream handler (3.14t)"] = partial(bench.echo, "stream", python="free")
+    cases = {name: partial(bench.echo, *server) for name, server in SERVERS.items()}
+    cases[f"{STREAM} (3.14t)"] = partial(bench.echo, "stream", python="free")
     cases["tonio (3.14t)"] = partial(bench.echo, "native", "tonio", python="free")
-    cases["C epoll"] = bench.floor
+    cases["C on epoll"] = partial(bench.floor)
     if bench.has_netty:
-        cases["Netty"] = bench.netty
+        cases["Netty"] = partial(bench.netty)
     return cases
 
 
 def shapes(bench):
+    usual = [PIPELINE, PROTOCOL, "protocol on uvloop", STREAM, "anyio on uvloop"]
     loads = {
-        "one connection": {"connections": 1},
-        "100 B": {"size": 100},
-        "64 KiB": {"size": 65536},
-        "a connection a message": {"mode": "reconnect"},
+        "One connection": ({"connections": 1}, [*usual, TRIO_STREAM, "anyio on trio"]),
+        "A connection a message": ({"mode": "reconnect"}, usual),
+        "64 KiB": ({"size": 65536}, usual),
+        "TLS": ({"mode": "tls"}, usual if bench.has_tls else []),
+        "UDP": ({"mode": "udp"}, usual[:3]),
     }
-    if bench.has_tls:
-        loads["TLS"] = {"mode": "tls"}
     return {
-        f"{shape}: {name}": partial(bench.echo, *server, **load)
-        for shape, load in loads.items()
-        for name, server in (OURS | THEIRS).items()
+        f"{shape}: {name}": partial(bench.echo, *SERVERS[name], **load)
+        for shape, (load, servers) in loads.items()
+        for name in servers
     }
 
 
@@ -66,7 +65,7 @@ def cores(bench):
 
 
 def ping_pong(bench):
-    cases = {}
+    cases = {"C 1": partial(bench.ping_pong_floor)}
     for python in ("gil", "free"):
         play = partial(bench.ping_pong, python=python)
         for loops in LOOP_COUNTS:
@@ -75,9 +74,19 @@ def ping_pong(bench):
             cases[f"{python} loopgroup streams {threads}"] = partial(
                 play, "loopgroup", threads, style="stream"
             )
-            for peer in (*PEERS, "asyncio"):
+        for peer in (*PEERS, "asyncio"):
+            # Without the GIL, no peer is at its best on one thread.
+            for threads in (1, 2) if python == "gil" else (2,):
                 cases[f"{python} {peer} {threads}"] = partial(play, peer, threads)
     return cases
+
+
+def tls(bench):
+    return {
+        f"{library} {threads}": partial(bench.ping_pong, library, threads, style="tls")
+        for library in ("loopgroup", "uvloop", "aiofastnet")
+        for threads in (1, 2)
+    }
 
 
 def handler_time(bench):
@@ -89,20 +98,25 @@ def handler_time(bench):
 
 
 def calls(bench):
-    call = partial(bench.script, "gil", "calls.py")
+    call = partial(bench.script, "calls.py")
     cases = {
-        f"{target} {host} {callers}": partial(call, "bridge", target, host, callers, bench.seconds)
+        f"{target} {host} {callers}": partial(call, "bridge", target, host, callers)
         for host in ("trio", "asyncio")
         for callers in (1, 100)
         for target in ("group", "portal")
     }
-    for library in ("loopgroup", "uvloop"):
-        cases[library] = partial(call, "primitives", library, bench.seconds / 2)
-    return cases | {f"timers {count}": partial(call, "timers", count) for count in TIMER_COUNTS}
+    for name in ("call_soon", "task_switch", "call_soon_threadsafe", "call_later"):
+        for library in ("loopgroup", "uvloop", "zuvloop"):
+            cases[f"{name} {library}"] = partial(call, "primitive", name, library)
+    return cases
 
 
-def fan_out(bench):
-    return {str(n): partial(bench.script, "gil", "calls.py", "fan_out", n) for n in ITEM_COUNTS}
+def scale(bench):
+    call = partial(bench.script, "calls.py", warm_up=0)
+    return {
+        **{f"timers {count}": partial(call, "timers", count) for count in TIMER_COUNTS},
+        **{f"items {count}": partial(call, "fan_out", count) for count in ITEM_COUNTS},
+    }
 
 
 def asgi(bench):
@@ -122,7 +136,7 @@ def asgi(bench):
 
 SUITES = {
     suite.__name__: suite
-    for suite in (echo, shapes, idle, cores, ping_pong, handler_time, calls, fan_out, asgi)
+    for suite in (echo, shapes, idle, ping_pong, tls, cores, handler_time, calls, scale, asgi)
 }
-# Memory does not vary as speed does, and a million items take a while.
-SINGLE_ROUND = {"fan_out"}
+# A million items take a while, and wrk cannot run for less than a second.
+MOST_ROUNDS = {"scale": 1, "asgi": 5}
