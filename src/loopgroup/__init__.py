@@ -1,7 +1,11 @@
 """Netty's EventLoopGroup for trio and anyio programs."""
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
+
+if _sys.platform == "win32":
+    raise ImportError("loopgroup does not run on Windows: use Linux, for instance under WSL")
 
 from . import _backend, codecs, handlers, testing
 from ._backend import new_event_loop
@@ -11,6 +15,7 @@ from ._channel.channel_group import ChannelGroup, SlowPeerError
 from ._channel.handler import ChannelHandler, ServerDraining
 from ._channel.pipeline import HandlerContext, Pipeline
 from ._channel.streams import ByteStream, MessageStream
+from ._channel.trio_stream import TrioStream
 from ._errors import (
     DeadlockError,
     LoopClosedError,
@@ -23,11 +28,13 @@ from ._group.choosers import least_loaded, round_robin
 from ._group.current import current_group
 from ._group.group import EventLoopGroup
 from ._group.per_loop import PerLoop
+from ._group.pool import Pool
 from ._group.task_group import TaskGroup
 from ._loop.current import LoopLocal, current_loop
 from ._loop.event_loop import EventLoop, LoopStatistics
 from ._loop.rejection import backoff, reject
 from ._loop.thread import LoopState
+from ._services.relay import RelayError, relay
 from ._services.server import Server, ServerStatistics
 from ._sharing.broadcast import Broadcast, Subscription
 from ._sharing.memory_stream import (
@@ -58,7 +65,9 @@ __all__ = [
     "PeerError",
     "PerLoop",
     "Pipeline",
+    "Pool",
     "QueueFullError",
+    "RelayError",
     "ScheduledFuture",
     "Select",
     "Server",
@@ -68,6 +77,7 @@ __all__ = [
     "SlowSubscriberError",
     "Subscription",
     "TaskGroup",
+    "TrioStream",
     "WrongThreadError",
     "backoff",
     "busy_poll",
@@ -79,6 +89,7 @@ __all__ = [
     "least_loaded",
     "new_event_loop",
     "reject",
+    "relay",
     "round_robin",
     "testing",
 ]

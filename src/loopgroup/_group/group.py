@@ -5,10 +5,19 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import threading
-from collections.abc import AsyncIterable, Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import (
+    AsyncIterable,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Hashable,
+    Iterable,
+    Iterator,
+    Sequence,
+)
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar, overload
 
 from .._bridge.cancellation import is_ctrl_c, leave_block, mark_abandoned, must_not_wait
 from .._bridge.future import Future, Promise
@@ -22,7 +31,8 @@ from .._loop.registration import Registrar
 from .._loop.rejection import reject
 from .._loop.shutdown import Shutdown
 from .._selectors.choice import SelectorOption, selector_opener
-from .._services.api import Services
+from .._services.connecting import Connecting
+from .._services.serving import Serving
 from .._turn.clock import Clock, time_of
 from .._turn.executor import Submitter, submit_when_room, turn_of
 from .._turn.lifecycle import Phase
@@ -31,14 +41,16 @@ from .._turn.turn import Turn
 from .._turn.wrong_thread import WrongThreadPolicy
 from . import fan_out, per_loop
 from .choosers import round_robin, stable_hash
+from .pool import Pool, PoolOptions, open_pool
 from .sizing import default_loop_count
 from .task_group import TaskGroup
 from .watchdog import Watchdog
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
-class EventLoopGroup(Submitter, Registrar, Services, concurrent.futures.Executor):
+class EventLoopGroup(Submitter, Registrar, Serving, Connecting, concurrent.futures.Executor):
     """Threads that each run a selector loop. Open it with `with` or `async with`.
 
     Leaving the block lets accepted work finish, or cancels it if the block failed. Then
@@ -180,6 +192,47 @@ class EventLoopGroup(Submitter, Registrar, Services, concurrent.futures.Executor
         require_function(factory, "factory")
         return per_loop.open_per_loop(self._loops, factory, self._options.shutdown_timeout)
 
+    def open_pool(
+        self,
+        connect: Callable[[], Awaitable[T]],
+        size: int = 10,
+        *,
+        idle_timeout: float | None = None,
+        max_lifetime: float | None = None,
+        check: Callable[[T], object] | None = None,
+    ) -> AbstractAsyncContextManager[Pool[T]]:
+        """Keep connections for reuse, each on the loop that made it, and close them at the end.
+
+        Args:
+            connect: An async function that gives a stream, or anything else with `aclose()`
+                or `close()`. It is called as connections are needed.
+            size: The most connections for each loop.
+            idle_timeout: Close one that has been unused for this many seconds.
+            max_lifetime: Close one that is this many seconds old, once it is unused.
+            check: `check(connection)`, plain or async, runs before one is lent again. If it
+                raises or returns False, that one is closed and another is tried.
+        """
+        options = PoolOptions(connect, size, idle_timeout, max_lifetime, check)
+        return open_pool(self._loops, options, self._options.shutdown_timeout)
+
+    @overload
+    def as_completed(
+        self,
+        fn: Callable[[T], Coroutine[Any, Any, R]],
+        items: Iterable[T] | AsyncIterable[T],
+        *,
+        limit: int = ...,
+        key: Callable[[T], Hashable] | None = ...,
+    ) -> AbstractAsyncContextManager[fan_out.Results[R]]: ...
+    @overload
+    def as_completed(
+        self,
+        fn: Callable[[T], R],
+        items: Iterable[T] | AsyncIterable[T],
+        *,
+        limit: int = ...,
+        key: Callable[[T], Hashable] | None = ...,
+    ) -> AbstractAsyncContextManager[fan_out.Results[R]]: ...
     def as_completed(
         self,
         fn: Callable[[T], Any],

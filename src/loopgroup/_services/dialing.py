@@ -7,6 +7,7 @@ import errno
 import functools
 import socket
 import ssl
+from collections.abc import Sequence
 from typing import Any
 
 import anyio
@@ -19,7 +20,9 @@ from .._channel.opening import Initializer, open_channel, open_connection
 from .._channel.tls import TlsLayer
 from .._turn.poller import os_error
 from .._turn.turn import Turn
+from . import socket_options
 from .listeners import Address
+from .socket_options import SocketOption
 
 # How long one address has to itself before the next is tried too (RFC 8305).
 _HEAD_START = 0.25
@@ -44,11 +47,12 @@ def client_context(tls: ssl.SSLContext | bool | None, name: str | None) -> ssl.S
     return context
 
 
-async def dial(address: Address) -> socket.socket:
+async def dial(address: Address, options: Sequence[SocketOption]) -> socket.socket:
     family, target = address
     with contextlib.ExitStack() as on_failure:
         sock = on_failure.enter_context(socket.socket(family))
         sock.setblocking(False)
+        socket_options.apply(sock, options)
         # A Unix listener with a full backlog says EAGAIN, and has no event for having room.
         while (code := sock.connect_ex(target)) == errno.EAGAIN and family == socket.AF_UNIX:
             await anyio.sleep(0.01)
@@ -61,10 +65,10 @@ async def dial(address: Address) -> socket.socket:
     return sock
 
 
-async def race(addresses: list[Address]) -> socket.socket:
+async def race(addresses: list[Address], options: Sequence[SocketOption]) -> socket.socket:
     """Try the first IPv6 address, then the first IPv4, then the rest. The first to answer wins."""
     if len(addresses) == 1:
-        return await dial(addresses[0])
+        return await dial(addresses[0], options)
     leaders = [
         address
         for family in (socket.AF_INET6, socket.AF_INET)
@@ -75,7 +79,7 @@ async def race(addresses: list[Address]) -> socket.socket:
 
     async def attempt(address: Address, failed: anyio.Event) -> None:
         try:
-            connected.append(await dial(address))
+            connected.append(await dial(address, options))
         except OSError as error:
             failures.append(error)
             failed.set()

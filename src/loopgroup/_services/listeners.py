@@ -7,12 +7,16 @@ import errno
 import os
 import socket
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import anyio
 
+from .._channel import claims
 from .._checks import require_count
+from .._hostnames import to_ascii
+from . import socket_options
+from .socket_options import SocketOption
 
 Address = tuple[socket.AddressFamily, Any]
 
@@ -24,6 +28,8 @@ async def resolve(
     require_count(port, "port", least=0)
     if port > 65535:
         raise ValueError(f"port must be from 0 to 65535, not {port}")
+    if host is not None:
+        host = to_ascii(host)
     found: list[Any]
     try:
         found = socket.getaddrinfo(host, port, 0, kind, 0, flags | socket.AI_NUMERICHOST)
@@ -48,7 +54,9 @@ def bind(sock: socket.socket, address: Any) -> None:
         raise OSError(error.errno, f"cannot bind to {address!r}: {reason}; {remedy}") from None
 
 
-def bind_ip(address: Address, kind: socket.SocketKind, reuse_port: bool) -> socket.socket:
+def bind_ip(
+    address: Address, kind: socket.SocketKind, reuse_port: bool, options: Sequence[SocketOption]
+) -> socket.socket:
     with contextlib.ExitStack() as on_failure:
         sock = on_failure.enter_context(socket.socket(address[0], kind))
         if kind == socket.SOCK_STREAM:
@@ -57,6 +65,7 @@ def bind_ip(address: Address, kind: socket.SocketKind, reuse_port: bool) -> sock
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
         if address[0] == socket.AF_INET6:
             sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, True)
+        socket_options.apply(sock, options)
         bind(sock, address[1])
         on_failure.pop_all()
     return sock
@@ -66,8 +75,25 @@ def listen(sock: socket.socket, backlog: int | None) -> None:
     sock.listen(65535 if backlog is None else backlog)  # The kernel lowers it to its limit.
 
 
+def adopt(sock: socket.socket, backlog: int | None, options: Sequence[SocketOption] = ()) -> None:
+    """Have the caller's bound socket listen. One that already does keeps its backlog."""
+    claims.require_open_socket(sock)
+    address = sock.getsockname()
+    if sock.type != socket.SOCK_STREAM or not address or address[1:2] == (0,):
+        raise ValueError("the socket to serve must be a stream socket that is bound to an address")
+    socket_options.apply(sock, options)
+    with contextlib.suppress(OSError):  # macOS cannot say, and listening twice does no harm.
+        if backlog is None and sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            return
+    listen(sock, backlog)
+
+
 async def listen_tcp(
-    host: str | None, port: int, backlog: int | None, reuse_port: bool
+    host: str | None,
+    port: int,
+    backlog: int | None,
+    reuse_port: bool,
+    options: Sequence[SocketOption] = (),
 ) -> list[socket.socket]:
     """One listener for each of the host's addresses, all on one port."""
     addresses = await resolve(host or None, port, socket.SOCK_STREAM, socket.AI_PASSIVE)
@@ -75,7 +101,9 @@ async def listen_tcp(
     with contextlib.ExitStack() as on_failure:
         for count, (family, (ip, _, *scope)) in enumerate(addresses, 1):
             try:
-                sock = bind_ip((family, (ip, port, *scope)), socket.SOCK_STREAM, reuse_port)
+                sock = bind_ip(
+                    (family, (ip, port, *scope)), socket.SOCK_STREAM, reuse_port, options
+                )
             except OSError as error:
                 # A name such as localhost can resolve to a family that is switched off.
                 unusable = error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
@@ -90,7 +118,7 @@ async def listen_tcp(
 
 
 def listen_unix(
-    path: str | bytes, backlog: int | None, mode: int | None
+    path: str | bytes, backlog: int | None, mode: int | None, options: Sequence[SocketOption] = ()
 ) -> tuple[socket.socket, Callable[[], None]]:
     """Return the listener, and a function that removes its file."""
     is_file = path[:1] not in ("\0", b"\0")  # Linux's abstract names have none.
@@ -98,6 +126,7 @@ def listen_unix(
         os.unlink(path)
     with contextlib.ExitStack() as on_failure:
         sock = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+        socket_options.apply(sock, options)
         bind(sock, path)
         ours = os.stat(path) if is_file else None
         if is_file and mode is not None:
@@ -115,8 +144,15 @@ def listen_unix(
 
 
 def _is_stale(path: str | bytes) -> bool:
-    """Whether this is a socket file on which nobody listens."""
-    with contextlib.suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
+    """Whether this is the file of a socket that has been closed.
+
+    A stream cannot find out: macOS and the BSDs also refuse one when the backlog is full.
+    A datagram socket is refused only if nothing is there, and otherwise hears that it is of
+    the wrong type. Nor does a live server see it as a client.
+    """
+    with (
+        contextlib.suppress(FileNotFoundError),
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe,
+    ):
         return stat.S_ISSOCK(os.stat(path).st_mode) and probe.connect_ex(path) == errno.ECONNREFUSED
     return False

@@ -11,6 +11,8 @@ from typing import Any
 from .._channel.channel import Channel
 from .._channel.opening import Initializer
 from .._checks import require_count, require_function, require_plain_function, require_seconds
+from .server_names import require_server_context
+from .socket_options import SocketOption
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +25,7 @@ class ServeOptions:
     protocol_factory: Callable[[], asyncio.BaseProtocol] | None = None
     tls: ssl.SSLContext | None = None
     handshake_timeout: float = 10.0
+    socket_options: tuple[SocketOption, ...] = ()
     max_connections: int | None = None
     on_error: Callable[[BaseException, Channel], object] | None = None
 
@@ -38,13 +41,7 @@ class ServeOptions:
         if self.messages and self.handler is None:
             raise ValueError("messages=True chooses what the handler gets: pass a handler")
         if self.tls is not None:
-            if not isinstance(self.tls, ssl.SSLContext):
-                raise TypeError(f"tls must be an ssl.SSLContext, not {type(self.tls).__name__}")
-            if self.tls.protocol == ssl.PROTOCOL_TLS_CLIENT:
-                raise ValueError(
-                    "tls is a client's context: make a server's, with "
-                    "ssl.create_default_context(ssl.Purpose.CLIENT_AUTH) and load_cert_chain()"
-                )
+            require_server_context(self.tls, "tls")
         require_seconds(self.handshake_timeout, "handshake_timeout", allow_zero=False)
         if self.max_connections is not None:
             require_count(self.max_connections, "max_connections")

@@ -45,8 +45,9 @@ class Server:
         return self._service.addresses[0]
 
     @property
-    def port(self) -> int | None:
+    def port(self) -> int | Any:
         """None for a Unix socket."""
+        # Typed as the standard library's stubs would: a TCP server's caller need not check.
         return self.address[1] if isinstance(self.address, tuple) else None
 
     def statistics(self) -> ServerStatistics:

@@ -1,0 +1,73 @@
+"""What a pool can do with a connection, whichever library made it."""
+
+from __future__ import annotations
+
+import inspect
+import select
+from typing import Any
+
+import anyio
+from anyio.abc import SocketAttribute
+
+from .._channel.channel import Channel
+from .._errors import PeerError, logger
+
+# How a dead connection shows, as opposed to a bug.
+FAILURES = (
+    *(OSError, EOFError, PeerError),
+    *(
+        anyio.BrokenResourceError,
+        anyio.ClosedResourceError,
+        anyio.EndOfStream,
+        anyio.IncompleteRead,
+    ),
+)
+_TIME_TO_CLOSE = 1.0  # Seconds. The task that closes may have been cancelled, and is kept waiting.
+# Only Linux can tell an EOF from bytes. Elsewhere either will do, since neither was asked for.
+_HUNG_UP = getattr(select, "POLLRDHUP", select.POLLIN)
+
+
+def require_closable(connection: object) -> None:
+    if not hasattr(connection, "aclose") and not hasattr(connection, "close"):
+        raise TypeError(
+            f"connect returned {connection!r}, which the pool could never close: "
+            "return a stream, or an object with aclose() or close()"
+        )
+
+
+def has_closed(connection: object) -> bool:
+    """As far as can be told without using it."""
+    if (channel := _channel_of(connection)) is not None and not channel.is_open:
+        return True
+    if not isinstance(connection, anyio.TypedAttributeProvider):
+        return False
+    sock = connection.extra(SocketAttribute.raw_socket, None)
+    if sock is None or sock.fileno() < 0:
+        return sock is not None
+    poll = select.poll()
+    poll.register(sock, _HUNG_UP)
+    return bool(poll.poll(0))
+
+
+async def close(connection: Any) -> None:
+    with anyio.move_on_after(_TIME_TO_CLOSE, shield=True):
+        try:
+            closing = connection.aclose() if hasattr(connection, "aclose") else connection.close()
+            if inspect.isawaitable(closing):
+                await closing
+        except FAILURES:
+            pass  # It is closed all the same, and nobody is waiting for its bytes.
+        except Exception:
+            logger.warning("a pool could not close %r", connection, exc_info=True)
+
+
+async def discard(connection: object) -> None:
+    """Close one that was interrupted, without waiting to deliver the rest of its request."""
+    if (channel := _channel_of(connection)) is not None:
+        channel.abort()
+    await close(connection)
+
+
+def _channel_of(connection: object) -> Channel | None:
+    channel = getattr(connection, "channel", connection)
+    return channel if isinstance(channel, Channel) else None

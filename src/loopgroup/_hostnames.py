@@ -1,0 +1,19 @@
+"""Host names as the resolver and TLS take them."""
+
+import idna
+
+
+def to_ascii(name: str) -> str:
+    """Encode by IDNA 2008.
+
+    Left to itself, the standard library uses IDNA 2003, under which `faß.test` is
+    `fass.test`: a domain that someone else may own.
+    """
+    if not isinstance(name, str | bytes):
+        raise TypeError(f"a host name must be a str, not {type(name).__name__}")
+    if name.isascii():  # Addresses, and names with underscores, which IDNA would refuse.
+        return name
+    try:
+        return idna.encode(name, uts46=True).decode()
+    except UnicodeError as error:
+        raise ValueError(f"{name!r} is not a valid host name: {error}") from None

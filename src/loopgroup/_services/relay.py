@@ -1,0 +1,159 @@
+"""Joining two streams, as a proxy does."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from dataclasses import dataclass
+
+import anyio
+import anyio.abc
+
+from .._channel.channel import Channel
+from .._errors import PeerError
+
+_CHUNK = 1024 * 1024  # More than a channel reads in a turn, so that none is cut and copied.
+# Once one end has gone, how long the other may go without taking any of its last bytes.
+_PATIENCE = 10.0
+_FAILURES = (anyio.BrokenResourceError, anyio.ClosedResourceError, PeerError, OSError)
+
+
+class RelayError(PeerError, anyio.BrokenResourceError):
+    """One of the connections in a `relay` failed. `__cause__` says how.
+
+    It is a `PeerError`, so in a service it costs that connection only, whichever end failed.
+    """
+
+
+async def relay(one: anyio.abc.ByteStream, other: anyio.abc.ByteStream) -> tuple[int, int]:
+    """Copy bytes both ways until each side has sent EOF, and close both streams.
+
+    Returns how many came from `one`, and how many from `other`. A slow reader slows its
+    writer, and an EOF is passed on while the other direction continues.
+
+    If a connection fails, this raises `RelayError`. Then, and if it is cancelled, a peer
+    that has not been given everything is reset, so that it cannot take a part for the whole.
+    """
+    for stream in (one, other):
+        if not isinstance(stream, anyio.abc.ByteStream):
+            raise TypeError(
+                f"relay() takes two byte streams, such as channel.stream(), not {stream!r}"
+            )
+    if one is other:
+        raise ValueError("relay() was given one stream twice: pass both ends")
+    return await _Relay(one, other).run()
+
+
+class _Flow(enum.Enum):
+    OPEN = "more may come"
+    ENDED = "the sink has been given everything, and EOF"
+    BROKEN = "the sink will never have everything"
+    DELIVERED = "the sink has been closed in good order"
+
+
+@dataclass
+class _Direction:
+    source: anyio.abc.ByteStream
+    sink: anyio.abc.ByteStream
+    flow: _Flow = _Flow.OPEN
+    count: int = 0
+
+
+class _Relay:
+    """The calling task's thread only."""
+
+    def __init__(self, one: anyio.abc.ByteStream, other: anyio.abc.ByteStream) -> None:
+        self._directions = _Direction(one, other), _Direction(other, one)
+        self._tasks = anyio.create_task_group()
+        self._failure: Exception | None = None
+
+    async def run(self) -> tuple[int, int]:
+        try:
+            async with self._tasks:
+                for direction in self._directions:
+                    self._tasks.start_soon(self._copy, direction)
+                    self._tasks.start_soon(self._watch_sink, direction)
+            for direction in self._directions:
+                if direction.flow is _Flow.ENDED:
+                    await self._deliver(direction)
+        finally:
+            for direction in self._directions:
+                if direction.flow is not _Flow.DELIVERED:
+                    await _reset(direction.sink)
+        if self._failure is not None:
+            raise RelayError(f"a relayed connection failed: {self._failure!r}") from self._failure
+        return self._directions[0].count, self._directions[1].count
+
+    async def _copy(self, direction: _Direction) -> None:
+        # It reads on when the sink has gone. A client that is refused in mid-upload may not
+        # look at the refusal until it has sent the rest.
+        while True:
+            try:
+                chunk = await direction.source.receive(_CHUNK)
+            except anyio.EndOfStream:
+                return await self._pass_on(direction, None)
+            except _FAILURES as error:
+                for each in self._directions:
+                    self._break(each, error)
+                return
+            await self._pass_on(direction, chunk)
+
+    async def _pass_on(self, direction: _Direction, chunk: bytes | None) -> None:
+        if direction.flow is not _Flow.OPEN:
+            return
+        try:
+            await (direction.sink.send_eof() if chunk is None else direction.sink.send(chunk))
+        except _FAILURES as error:
+            return self._break(direction, error)
+        if chunk is None:
+            direction.flow = _Flow.ENDED
+        else:
+            direction.count += len(chunk)
+        if chunk is None or self._failure is not None:
+            self._set_deadline()
+
+    async def _watch_sink(self, direction: _Direction) -> None:
+        """Neither copy would notice this close if both were waiting for the other peer."""
+        if (channel := _channel_of(direction.sink)) is not None:
+            await channel.close_future.wait()
+            try:
+                await channel.stream().send(b"")  # For the reason.
+            except _FAILURES as error:
+                self._break(direction, error)
+
+    def _break(self, direction: _Direction, error: Exception) -> None:
+        if direction.flow is _Flow.OPEN:
+            direction.flow = _Flow.BROKEN
+            self._failure = self._failure or error
+            self._set_deadline()
+
+    def _set_deadline(self) -> None:
+        if all(direction.flow is not _Flow.OPEN for direction in self._directions):
+            self._tasks.cancel_scope.cancel()
+        elif self._failure is not None:
+            self._tasks.cancel_scope.deadline = anyio.current_time() + _PATIENCE
+
+    async def _deliver(self, direction: _Direction) -> None:
+        try:
+            await direction.sink.aclose()
+        except _FAILURES as error:
+            self._failure = self._failure or error
+        else:
+            direction.flow = _Flow.DELIVERED
+
+
+def _channel_of(stream: anyio.abc.ByteStream) -> Channel | None:
+    channel = getattr(stream, "channel", None)
+    return channel if isinstance(channel, Channel) else None
+
+
+async def _reset(stream: anyio.abc.ByteStream) -> None:
+    channel = _channel_of(stream)
+    if channel is not None:
+        channel.abort(reset=True)
+    # Ours is awaited to its end, so that its owner's `async with` has no loss left to report.
+    with (
+        contextlib.suppress(*_FAILURES),
+        anyio.move_on_after(_PATIENCE if channel else 0, shield=True),
+    ):
+        await stream.aclose()
