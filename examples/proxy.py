@@ -9,26 +9,16 @@ import signal
 import ssl
 import sys
 
-import anyio
 import trio
 
 import loopgroup
 from loopgroup.handlers import Idle, IdleStateHandler
-
-FAILURES = (OSError, anyio.BrokenResourceError, anyio.ClosedResourceError)
 
 
 class ResetWhenIdle(loopgroup.ChannelHandler):
     def user_event(self, ctx, event):
         if isinstance(event, Idle):
             ctx.channel.abort(reset=True)
-
-
-async def pump(source, sink):
-    # send() waits while the sink is full, and an unread source stops reading its socket.
-    async for chunk in source:
-        await sink.send(chunk)
-    await sink.send_eof()  # The other direction goes on.
 
 
 async def main(options):
@@ -40,38 +30,24 @@ async def main(options):
     if options.target_tls or options.target_ca:
         target_tls = ssl.create_default_context(cafile=options.target_ca)
 
-    def close_when_idle(channel):
-        channel.pipeline.add_last(IdleStateHandler(both=options.idle), ResetWhenIdle())
-
-    async def relay(client):
-        ends = [client]
+    async def forward(client: loopgroup.ByteStream):
+        client.channel.pipeline.add_last(IdleStateHandler(both=options.idle), ResetWhenIdle())
         try:
-            with anyio.fail_after(options.idle):  # The target joins this loop.
-                target = await group.connect_tcp(
-                    host.strip("[]"), int(port), tls=target_tls, initializer=close_when_idle
-                )
-            ends.append(target)
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(pump, client, target)
-                nursery.start_soon(pump, target, client)
-            await target.aclose()
-            ends.clear()
-        except* FAILURES as failures:
-            # A service excuses only a handler's own connection, so the target's are caught.
-            print(f"{client.channel.remote_address}: {failures.exceptions[0]!r}", file=sys.stderr)
-        finally:
-            for end in ends:
-                end.channel.abort(reset=True)  # So that neither side takes a part for the whole.
+            with trio.fail_after(options.idle):  # The target joins this loop.
+                target = await group.connect_tcp(host.strip("[]"), int(port), tls=target_tls)
+            await loopgroup.relay(client, target)
+        except (OSError, trio.TooSlowError, loopgroup.RelayError) as failure:
+            print(f"{client.channel.remote_address}: {failure!r}", file=sys.stderr)
+            if client.channel.is_open:
+                client.channel.abort(reset=True)
 
-    serve = {"host": options.host, "tls": server_tls, "initializer": close_when_idle}
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with (
             loopgroup.EventLoopGroup(options.loops, library="trio") as group,
             trio.open_nursery() as nursery,
         ):
-            server = await nursery.start(
-                functools.partial(group.serve_tcp, relay, options.port, **serve)
-            )
+            serve = functools.partial(group.serve_tcp, host=options.host, tls=server_tls)
+            server = await nursery.start(serve, forward, options.port)
             print(f"listening on port {server.port}", flush=True)
             await anext(signals)
             print("draining", flush=True)
@@ -79,7 +55,7 @@ async def main(options):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description="A TCP and TLS proxy.")
     parser.add_argument("target", help="HOST:PORT")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8080)
