@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import selectors
 import threading
 import time
@@ -61,16 +62,14 @@ class _ReadinessHandle(Handle):
     __slots__ = ()
 
     def __init__(self, callback: Any, args: tuple[Any, ...], context: Context | None) -> None:
-        self.callback = callback
-        self.args = args
+        self.set_call(callback, args)
         self.context = copy_context() if context is None else context
         self.is_cancelled = False
 
     def cancel(self) -> None:
         # The future of a sock_* call holds its handle, and is among the handle's arguments.
         self.is_cancelled = True
-        self.callback = None
-        self.args = ()
+        self.set_call(None, ())
 
 
 class AsyncioLoop(TransportLoop):
@@ -92,6 +91,9 @@ class AsyncioLoop(TransportLoop):
             turn.close()
             raise
         self._ready = _ReadyStandIn(self)
+        # The self-pipe is left to carry signals. Until one is wanted it is not watched, so
+        # that a loop with no sockets has nothing to poll for.
+        self._remove_reader(self._ssock.fileno())
 
     # ---- The turn ----
 
@@ -120,6 +122,14 @@ class AsyncioLoop(TransportLoop):
     def disown(self) -> None:
         """In a forked child. The epoll set is shared, so closing would cut the parent off."""
         self._closed = True
+
+    def add_signal_handler(self, sig: int, callback: Any, *args: Any) -> None:
+        super().add_signal_handler(sig, callback, *args)
+        self._add_reader(self._ssock.fileno(), self._read_from_self)
+
+    def _write_to_self(self) -> None:
+        with self.turn.waker.lock:
+            self.turn.waker.wake_by(-math.inf)
 
     # ---- Scheduling ----
 

@@ -5,7 +5,7 @@ from .waker cimport Waker
 cdef extern from "pythread.h":
     unsigned long get_ident "PyThread_get_thread_ident"()
 
-cdef object copy_context, heappop, heappush
+cdef object _new_context, _run_in, copy_context, heappop, heappush
 cdef double inf
 
 cdef class Runnable:
@@ -14,8 +14,10 @@ cdef class Runnable:
 
 cdef class Handle(Runnable):
     cdef public object callback, context
-    cdef public tuple args
+    cdef tuple _args
+    cdef object _only_arg
     cdef public bint is_cancelled
+    cpdef set_call(self, callback, tuple args)
     cpdef run(self)
 
 @cython.locals(handle=Handle)
@@ -31,6 +33,7 @@ cdef class TimerHandle(Handle):
 @cython.locals(timer=TimerHandle)
 cpdef TimerHandle new_timer(TimerHeap heap, double deadline, callback, tuple args, context)
 
+@cython.final
 cdef class TimerHeap:
     cdef Callbacks owner
     cdef list _entries
@@ -43,6 +46,7 @@ cdef class TimerHeap:
 
 cdef TimerHandle _timer_of(tuple entry)
 
+@cython.final
 cdef class Callbacks:
     cdef readonly Waker waker
     cdef object _wrong_thread
@@ -56,5 +60,6 @@ cdef class Callbacks:
     cdef TimerHandle _add_timer(self, double when, callback, tuple args, context)
     @cython.locals(owner=cython.ulong)
     cpdef bint is_foreign(self) except -1
+    @cython.locals(waker=Waker)
     cpdef bint post(self, Handle handle) except -1
     cdef admit_foreign(self)

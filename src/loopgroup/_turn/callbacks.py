@@ -19,6 +19,9 @@ from .wrong_thread import WrongThreadPolicy
 get_ident: Callable[[], int]
 globals()["get_ident"] = threading.get_ident
 
+_new_context = Context
+_run_in: Any = Context.run  # Unbound, which spares each callback a lookup.
+
 
 class Runnable:
     """An entry in a turn's batch: a callback, a due timer or a socket with news."""
@@ -32,26 +35,35 @@ class Runnable:
 class Handle(Runnable):
     """The counterpart of asyncio.Handle."""
 
-    __slots__ = ("args", "callback", "context", "is_cancelled")
+    __slots__ = ("_args", "_only_arg", "callback", "context", "is_cancelled")
 
     callback: Any
-    args: tuple[Any, ...]
-    context: Context
+    context: Context | None  # None stands for an empty one, which is made when it is needed.
     is_cancelled: bool
+    # One argument, as every future's callback has, is kept without its tuple. That leaves
+    # the garbage collector a third fewer objects to go through.
+    _args: tuple[Any, ...] | None
+    _only_arg: Any
+
+    def set_call(self, callback: Any, args: tuple[Any, ...]) -> None:
+        self.callback = callback
+        if len(args) == 1:
+            self._args, self._only_arg = None, args[0]
+        else:
+            self._args, self._only_arg = args, None
 
     def run(self) -> None:
         if self.is_cancelled:
             return
-        args = self.args
-        # The common lengths, spelled out, need no new tuple.
-        if not args:
-            self.context.run(self.callback)
-        elif len(args) == 1:
-            self.context.run(self.callback, args[0])
+        context = _new_context() if self.context is None else self.context
+        if self._args is None:
+            _run_in(context, self.callback, self._only_arg)
+        elif not self._args:
+            _run_in(context, self.callback)
         else:
-            self.context.run(self.callback, *args)
+            _run_in(context, self.callback, *self._args)
         # A traceback keeps the frames below it, and through them would keep its own task.
-        self = args = None  # type: ignore[assignment]
+        self = None  # type: ignore[assignment]
 
     def cancel(self) -> None:
         # Only a flag: this may be another thread, while the loop is reading the fields.
@@ -61,6 +73,8 @@ class Handle(Runnable):
         return self.is_cancelled
 
     def get_context(self) -> Context:
+        if self.context is None:
+            self.context = _new_context()
         return self.context
 
     def __repr__(self) -> str:
@@ -70,8 +84,7 @@ class Handle(Runnable):
 
 def new_handle(callback: Any, args: tuple[Any, ...], context: Context | None) -> Handle:
     handle = Handle.__new__(Handle)
-    handle.callback = callback
-    handle.args = args
+    handle.set_call(callback, args)
     handle.context = copy_context() if context is None else context
     handle.is_cancelled = False
     return handle
@@ -95,8 +108,7 @@ class TimerHandle(Handle):
             self.is_cancelled = True  # At once, or it could fire before its owner hears.
             return
         self.is_cancelled = True
-        self.callback = None
-        self.args = ()
+        self.set_call(None, ())
         if heap is not None:
             self.heap = None
             heap.note_cancelled()
@@ -106,8 +118,7 @@ def new_timer(
     heap: TimerHeap, deadline: float, callback: Any, args: tuple[Any, ...], context: Any
 ) -> TimerHandle:
     timer = TimerHandle.__new__(TimerHandle)
-    timer.callback = callback
-    timer.args = args
+    timer.set_call(callback, args)
     timer.context = context
     timer.is_cancelled = False
     timer.deadline = deadline
@@ -199,7 +210,7 @@ class Callbacks:
             raise RuntimeError("Event loop is closed")
         handle = new_handle(callback, args, context)
         if self.is_foreign():
-            _hand_over_callback(self, handle)
+            _hand_over_callback(self, handle, args)
             return handle
         if self.has_foreign:
             self.admit_foreign()  # They came first.
@@ -210,6 +221,9 @@ class Callbacks:
         self, callback: Any, *args: Any, context: Context | None = None
     ) -> Handle:
         handle = new_handle(callback, args, context)
+        if context is None and not handle.context:
+            # These pile up while the poster has the GIL, and a plain thread's context is empty.
+            handle.context = None
         if not self.post(handle):
             raise RuntimeError("Event loop is closed")
         return handle
@@ -260,16 +274,16 @@ class Callbacks:
 
     def post(self, handle: Handle) -> bool:
         """From any thread. False if the loop has closed."""
-        lock = self.waker.lock
-        lock.acquire_on_read  # noqa: B018 (`with` makes this path a third slower on 3.14)
+        waker = self.waker
+        waker.lock.acquire_on_read  # noqa: B018 (`with` makes this path a third slower on 3.14)
         try:
             if self.closed:
                 return False
             self._foreign.append(handle)
             self.has_foreign = True
-            self.waker.wake_by(-inf)
+            waker.wake_by(-inf)
         finally:
-            lock.release()
+            waker.unlock()
         return True
 
     def admit_foreign(self) -> None:
@@ -288,13 +302,13 @@ class Callbacks:
 
 
 @protected
-def _hand_over_callback(callbacks: Callbacks, handle: Handle) -> None:
+def _hand_over_callback(callbacks: Callbacks, handle: Handle, args: tuple[Any, ...]) -> None:
     try:
         callbacks.complain("loop.call_soon()")
     except WrongThreadError:
         # A future that has been set cannot be set again, and a task that missed the news
         # could not even be cancelled. So that much is passed on, as well as raising.
-        if len(handle.args) == 1 and asyncio.isfuture(handle.args[0]) and handle.args[0].done():
+        if len(args) == 1 and asyncio.isfuture(args[0]) and args[0].done():
             callbacks.post(handle)
         raise
     callbacks.post(handle)

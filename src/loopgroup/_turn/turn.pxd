@@ -1,13 +1,14 @@
 cimport cython
+from cpython.time cimport monotonic
 
 from .callbacks cimport Callbacks, Runnable
 from .jobs cimport JobQueue
 from .poller cimport Poller
 from .waker cimport Waker
 
-cdef object monotonic
 cdef double SEND_DELAY, LONGEST_SLEEP, FOREVER
 
+@cython.final
 cdef class Turn:
     cdef readonly object name, now
     cdef readonly JobQueue jobs
@@ -32,8 +33,9 @@ cdef class Turn:
         queued=Py_ssize_t, found=Py_ssize_t,
     )
     cdef double _select(self) except? -1
-    @cython.locals(deadline=double, timeout=double, remaining=double)
+    @cython.locals(deadline=double, timeout=double, remaining=double, waker=Waker)
     cdef double _prepare_to_sleep(self) except? -1
+    @cython.locals(waker=Waker, was_woken=bint)
     cdef bint _wake_up(self) except -1
     @cython.locals(batch=list, index=Py_ssize_t, item=Runnable)
     cpdef run_batch(self)

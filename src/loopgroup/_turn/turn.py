@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
-from time import monotonic
 from typing import Any
 
 from .._errors import logger
@@ -14,6 +14,10 @@ from .poller import Poller
 from .strategy import Select, wait_when_idle
 from .waker import Waker
 from .wrong_thread import WrongThreadPolicy
+
+# Compiled, this name is the C function, which an import could not assign to.
+monotonic: Callable[[], float]
+globals()["monotonic"] = time.monotonic
 
 # Flushed bytes wait for the next select, to share its system calls, but no longer than this.
 SEND_DELAY = 0.001
@@ -41,7 +45,7 @@ class Turn:
         wrong_thread: WrongThreadPolicy | None = None,
     ) -> None:
         self.name = name
-        self.now = manual_now or monotonic
+        self.now = manual_now or time.monotonic
         self._manual_time = manual_now is not None
         self._io_ratio = io_ratio
         self._rebuild_threshold = rebuild_threshold
@@ -110,6 +114,11 @@ class Turn:
                 raise TypeError(f"select_strategy returned {choice!r}: return a loopgroup.Select")
             may_sleep = may_sleep and choice is Select.WAIT
             select = choice is not Select.SKIP
+        elif busy and not self.poller.watches and not self.poller.flushed:
+            self.selecting = False
+            if callbacks.has_foreign:
+                callbacks.admit_foreign()
+            return 0.0  # A poll could find nothing.
 
         timeout = 0.0
         if may_sleep and not self.stopping and not self.when_idle:
@@ -143,7 +152,8 @@ class Turn:
         deadline = self.callbacks.timers.next_deadline()
         waker = self.waker
         timeout = 0.0
-        with waker.lock:
+        waker.lock.acquire_on_read  # noqa: B018 (as in Callbacks.post)
+        try:
             # Say so before looking: a signal handler on this very thread gets past the
             # lock, and must either be seen below or wake us.
             waker.sleeps_until = FOREVER
@@ -157,14 +167,17 @@ class Turn:
                     elif not self._manual_time:
                         timeout = min(timeout, remaining, LONGEST_SLEEP)
             waker.sleeps_until = min(waker.sleeps_until, deadline) if timeout else -FOREVER
+        finally:
+            waker.unlock()
         return timeout
 
     def _wake_up(self) -> bool:
         """Return whether another thread woke the loop."""
         waker = self.waker
-        with waker.lock:
-            was_woken = waker.sleeps_until == -FOREVER
-            waker.sleeps_until = -FOREVER
+        waker.lock.acquire_on_read  # noqa: B018
+        was_woken = waker.sleeps_until == -FOREVER
+        waker.sleeps_until = -FOREVER
+        waker.unlock()
         return was_woken
 
     def _admit_ahead_of_io(self, queued: int) -> None:

@@ -4,7 +4,7 @@ cdef double inf
 
 @cython.final
 cdef class Waker:
-    cdef readonly object lock
+    cdef readonly object lock, unlock
     cdef public object wake
     cdef public double sleeps_until
     cdef readonly long long wakeups

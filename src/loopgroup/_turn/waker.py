@@ -16,10 +16,11 @@ class Waker:
     compares its work with the very sleep that the loop is in.
     """
 
-    __slots__ = ("lock", "sleeps_until", "wake", "wakeups")
+    __slots__ = ("lock", "sleeps_until", "unlock", "wake", "wakeups")
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self.lock = Lock()
+        self.unlock = self.lock.release  # Bound once, for the hottest paths.
         # Any thread, holding lock, which also keeps the selector from closing under wake().
         self.wake = wake
         self.sleeps_until = -inf  # Awake.
