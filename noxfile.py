@@ -59,6 +59,14 @@ def lint(session):
 
 
 @nox.session
+def types(session):
+    """mypy and pyright on the examples and the manual's code, against the installed wheel."""
+    install(session, *requirements("test", "types"))
+    no_update_check = {"PYRIGHT_PYTHON_IGNORE_WARNINGS": "1"}
+    session.run("python", "tests/type_checks/check.py", env=no_update_check)
+
+
+@nox.session
 def tests(session):
     """The tests, on every host and selector."""
     install(session, *requirements("test"))

@@ -16,11 +16,11 @@ from loopgroup.codecs import LineDecoder, TextCodec
 room = loopgroup.ChannelGroup(slow="close")
 
 
-def initializer(channel):
+def initializer(channel: loopgroup.Channel):
     channel.pipeline.add_last(LineDecoder(max_length=4096), TextCodec())
 
 
-async def chat(lines):
+async def chat(lines: loopgroup.MessageStream):
     name = (await lines.receive())[:32]
     room.add(lines.channel)  # It leaves the room when it closes.
     room.broadcast(f"* {name} joined\n")
@@ -39,7 +39,7 @@ async def main(options):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description="Line chat across loops.")
     parser.add_argument("--port", type=int, default=9000)
     parser.add_argument("--loops", type=int)
     with contextlib.suppress(KeyboardInterrupt):

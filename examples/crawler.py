@@ -168,7 +168,7 @@ def count(text):
 
 
 def run():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description="A crawler with a client on each loop.")
     parser.add_argument("urls", nargs="*", type=web_address, metavar="URL")
     parser.add_argument("--loops", type=count)
     parser.add_argument("--limit", type=count, default=20, help="fetches at once (default: 20)")

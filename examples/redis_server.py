@@ -31,7 +31,7 @@ class CommandDecoder(ByteToMessageDecoder):
 
     def decode(self, ctx, buffer):
         if self.size is not None:
-            return self.take_word(buffer)
+            return self.take_word(buffer, self.size)
         end = buffer.find(b"\n", self.searched, MAX_LINE)
         if end < 0:
             if len(buffer) >= MAX_LINE:
@@ -50,11 +50,11 @@ class CommandDecoder(ByteToMessageDecoder):
             return line.split() or None  # An inline command, as typed into telnet.
         return None
 
-    def take_word(self, buffer):
-        if len(buffer) < self.size + 2:
+    def take_word(self, buffer, size):
+        if len(buffer) < size + 2:
             return None
-        self.words.append(bytes(buffer[: self.size]))
-        del buffer[: self.size + 2]
+        self.words.append(bytes(buffer[:size]))
+        del buffer[: size + 2]
         self.size = None
         self.missing -= 1
         return None if self.missing else self.words
@@ -132,7 +132,7 @@ async def main(options):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description="A Redis server, as a pipeline.")
     parser.add_argument("--port", type=int, default=6380)
     parser.add_argument("--loops", type=int)
     with contextlib.suppress(KeyboardInterrupt):
