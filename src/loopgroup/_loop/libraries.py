@@ -18,14 +18,10 @@ import trio
 from .._aio.private import AsyncioLoop
 from .._anyio_private import backend_module
 from .._bridge.waiter import declare_no_guest
-from .._trio_private import resume_guest
 from .._turn.clock import ManualTime
+from .trio_driver import TrioDriver
 
 Publish = Callable[[anyio.lowlevel.EventLoopToken | None], None]
-
-# A guest whose ticks go on failing gets this many, a moment apart, to clean up in.
-_LAST_TICKS = 100
-_TICK_PAUSE = 0.005
 
 
 class AsyncioTasks:
@@ -85,14 +81,12 @@ class TrioGuest:
         importlib.import_module(backend_module("trio"))  # Later there may be no descriptor for it.
         self._aio = aio
         self._jobs = aio.turn.jobs
-        self._callbacks = aio.turn.callbacks
         self._publish = publish
         self._clock = _GroupClock(clock)
+        self._is_manual = clock is not None
         self._on_crash = on_crash
         self._stop = trio.Event()
         self._ended: asyncio.Future[None] | None = None  # None until the run has begun.
-        self._first_tick: Callable[[], object] | None = None
-        self._failed_ticks = 0
         self._token: trio.lowlevel.TrioToken | None = None  # Set once; any thread reads it.
 
     def start(self) -> None:
@@ -104,18 +98,11 @@ class TrioGuest:
     def ensure_started(self) -> None:
         if self._ended is not None:
             return
-        Context().run(
-            trio.lowlevel.start_guest_run,
-            self._main,
-            run_sync_soon_threadsafe=self._tick_soon_threadsafe,
-            run_sync_soon_not_threadsafe=self._tick_soon,
-            done_callback=self._note_end,
-            host_uses_signal_set_wakeup_fd=True,
-            clock=self._clock,
+        TrioDriver(
+            self._aio.turn, self._main, self._clock, self._note_end, is_manual=self._is_manual
         )
         self._ended = self._aio.create_future()
-        if self._token is None:
-            self._jobs.hold(True)
+        self._jobs.hold(True)  # Until _main() has begun.
 
     async def _main(self) -> None:
         self._token = trio.lowlevel.current_trio_token()
@@ -132,28 +119,6 @@ class TrioGuest:
         # Trio shuffles the tasks that it starts together, and jobs start in order.
         self._jobs.hold(True)
         return task
-
-    def _tick_soon(self, tick: Callable[[], object]) -> None:
-        self._first_tick = self._first_tick or tick
-        self._callbacks.call_soon(self._tick, tick)
-
-    def _tick_soon_threadsafe(self, tick: Callable[[], object]) -> None:
-        self._callbacks.call_soon_threadsafe(self._tick, tick)
-
-    def _tick(self, tick: Callable[[], object]) -> None:
-        try:
-            tick()
-        except Exception as error:  # No thread to wait in, say. Trio would never tick again.
-            self._on_crash(error)
-            self._failed_ticks += 1
-            if self._failed_ticks < _LAST_TICKS:
-                # A real pause, whatever the loop's clock: nothing else is left to run here.
-                time.sleep(_TICK_PAUSE)
-                self._tick_soon(resume_guest(self._first_tick))
-            elif self._failed_ticks == _LAST_TICKS:
-                self._tick_soon(resume_guest(self._first_tick, error))
-            else:
-                self._note_end(outcome.Error(error))
 
     def clock_moved(self) -> None:
         """From any thread."""

@@ -16,6 +16,7 @@ from .waker import Waker
 from .wrong_thread import WrongThreadPolicy
 
 # Compiled, this name is the C function, which an import could not assign to.
+# ruff: noqa: F821 (mypy sees the declaration, and still catches undefined names)
 monotonic: Callable[[], float]
 globals()["monotonic"] = time.monotonic
 
