@@ -31,6 +31,7 @@ from ._group.per_loop import PerLoop
 from ._group.pool import Pool
 from ._group.task_group import TaskGroup
 from ._loop.current import LoopLocal, current_loop
+from ._loop.dump import LoopRecord, TaskDump, TaskRecord
 from ._loop.event_loop import EventLoop, LoopStatistics
 from ._loop.rejection import backoff, reject
 from ._loop.thread import LoopState
@@ -57,6 +58,7 @@ __all__ = [
     "HandlerContext",
     "LoopClosedError",
     "LoopLocal",
+    "LoopRecord",
     "LoopState",
     "LoopStatistics",
     "MemoryObjectReceiveStream",
@@ -76,7 +78,9 @@ __all__ = [
     "SlowPeerError",
     "SlowSubscriberError",
     "Subscription",
+    "TaskDump",
     "TaskGroup",
+    "TaskRecord",
     "TrioStream",
     "WrongThreadError",
     "backoff",

@@ -103,6 +103,7 @@ def _test_runner(
         contextlib.closing(for_asyncio["loop_factory"]()) as loop,
         asyncio_backend.create_test_runner({**for_asyncio, "loop_factory": lambda: loop}) as runner,
     ):
+        loop.run_until_complete(group.__aenter__())
         yield runner
         # Ended on the running loop, so the group's work can still reach the host.
         loop.run_until_complete(group.__aexit__(None, None, None))

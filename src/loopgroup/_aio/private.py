@@ -13,7 +13,9 @@ import selectors
 import threading
 import time
 from asyncio import base_events
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context, copy_context
+from types import NoneType
 from typing import Any
 
 from .._errors import logger
@@ -21,8 +23,10 @@ from .._selectors.contract import READ, WRITE
 from .._turn.callbacks import Handle, Runnable, new_handle
 from .._turn.job import Job
 from .._turn.poller import Poller
+from .._turn.sharing_notes import explain_sharing
 from .._turn.turn import Turn
 from .transports import TransportLoop
+from .workers import work_for
 
 _SCHEDULING = ("call_soon", "call_soon_threadsafe", "call_later", "call_at")
 _WATCHERS = {READ: "reader", WRITE: "writer"}
@@ -202,6 +206,18 @@ class AsyncioLoop(TransportLoop):
         finally:
             self._last_stock_handle = stock = None
             del step
+
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:
+        if self.turn.handle is None or type(executor) not in (NoneType, ThreadPoolExecutor):
+            return super().run_in_executor(executor, func, *args)
+        if self._debug:
+            self._check_callback(func, "run_in_executor")
+        return super().run_in_executor(executor, work_for, self.turn.jobs, func, *args)
+
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        if isinstance(error := context.get("exception"), BaseException):
+            explain_sharing(error)
+        super().call_exception_handler(context)
 
     def default_exception_handler(self, context: dict[str, Any]) -> None:
         if self.turn.handle is None:

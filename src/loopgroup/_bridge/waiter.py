@@ -6,6 +6,7 @@ import math
 import threading
 import weakref
 from asyncio import Future, InvalidStateError, _get_running_loop, get_running_loop
+from asyncio import current_task as current_asyncio_task
 from collections.abc import Awaitable
 from contextvars import Context
 from threading import get_ident
@@ -80,6 +81,17 @@ _hosts = _Hosts()
 
 def in_trio() -> bool:
     return running_library.name == "trio"
+
+
+def running_task() -> object:
+    """The trio or asyncio task that the caller is in, or None."""
+    if in_trio():
+        try:
+            return current_task()
+        except RuntimeError:  # A signal handler, between two tasks.
+            return None
+    loop = _get_running_loop()
+    return None if loop is None else current_asyncio_task(loop)
 
 
 def declare_no_guest() -> None:

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 
 from .._loop.event_loop import EventLoop
-from .._turn.executor import turn_of
+from .._turn.executor import load_of
 
 
 def round_robin(loops: Sequence[EventLoop]) -> Callable[[], EventLoop]:
@@ -26,14 +26,9 @@ def least_loaded(loops: Sequence[EventLoop]) -> Callable[[], EventLoop]:
 
     def choose() -> EventLoop:
         first = in_turn().index
-        return min((*loops[first:], *loops[:first]), key=_load)
+        return min((*loops[first:], *loops[:first]), key=load_of)
 
     return choose
-
-
-def _load(loop: EventLoop) -> int:
-    turn = turn_of(loop)
-    return turn.jobs.unfinished + len(turn.connections)
 
 
 def stable_hash(key: Hashable) -> int:

@@ -17,7 +17,7 @@ from collections.abc import (
 )
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
-from typing import Any, Literal, Self, TypeVar, overload
+from typing import Any, Literal, Self, TypeVar, TypeVarTuple, overload
 
 from .._bridge.cancellation import is_ctrl_c, leave_block, mark_abandoned, must_not_wait
 from .._bridge.future import Future, Promise
@@ -25,7 +25,10 @@ from .._bridge.waiter import Waiter
 from .._checks import require_count, require_function, require_plain_function, require_seconds
 from .._interrupts import protected
 from .._locks import Lock
-from .._loop.event_loop import EventLoop, LoopStatistics, join_own_shutdown, thread_of
+from .._loop.dump import TaskDump
+from .._loop.event_loop import EventLoop, LoopStatistics, own_shutdown, thread_of
+from .._loop.host import HostQueue
+from .._loop.inspection import dump_tasks
 from .._loop.options import Options, daemon_thread
 from .._loop.registration import Registrar
 from .._loop.rejection import reject
@@ -34,8 +37,9 @@ from .._selectors.choice import SelectorOption, selector_opener
 from .._services.connecting import Connecting
 from .._services.serving import Serving
 from .._turn.clock import Clock, time_of
-from .._turn.executor import Submitter, submit_when_room, turn_of
+from .._turn.executor import Submitter, raise_if_cancelled, submit_when_room, turn_of
 from .._turn.lifecycle import Phase
+from .._turn.sharing_notes import explain_sharing
 from .._turn.strategy import Select, wait_when_idle
 from .._turn.turn import Turn
 from .._turn.wrong_thread import WrongThreadPolicy
@@ -48,6 +52,9 @@ from .watchdog import Watchdog
 
 T = TypeVar("T")
 R = TypeVar("R")
+Ts = TypeVarTuple("Ts")
+
+_STRAGGLERS_NAMED = 10
 
 
 class EventLoopGroup(Submitter, Registrar, Serving, Connecting, concurrent.futures.Executor):
@@ -132,6 +139,7 @@ class EventLoopGroup(Submitter, Registrar, Serving, Connecting, concurrent.futur
         self._termination = self._end.future
         self._lock = Lock()
         self._shutdown: Shutdown | None = None  # Any thread, holding _lock.
+        self._host: HostQueue | None = None  # Set once, on entering the block.
 
         with contextlib.ExitStack() as rollback:
             built = []
@@ -174,6 +182,35 @@ class EventLoopGroup(Submitter, Registrar, Serving, Connecting, concurrent.futur
 
     def _choose_turn(self) -> Turn:
         return turn_of(self._choose())
+
+    # ---- Across threads ----
+
+    def time(self) -> float:
+        """The one clock of all its loops, from any thread. A trio host's own clock differs."""
+        return self._threads[0].turn.now()
+
+    @overload
+    async def run_on_host(self, fn: Callable[[*Ts], Coroutine[Any, Any, T]], *args: *Ts) -> T: ...
+    @overload
+    async def run_on_host(self, fn: Callable[[*Ts], T], *args: *Ts) -> T: ...
+    @protected
+    async def run_on_host(self, fn: Callable[[*Ts], Any], *args: *Ts) -> Any:
+        """Like `run`, on the trio run or asyncio loop where the `async with` block was opened."""
+        require_function(fn)
+        if self._host is None:
+            raise RuntimeError(
+                f"{self._name} has no async host to run this on: open it with `async with`"
+            )
+        self._threads[0].jobs.refuse_if_forked()
+        await raise_if_cancelled()
+        return await self._host.run(fn, args)
+
+    def dump_tasks(self) -> TaskDump:
+        """Every task of every loop, from any thread. Print it for a tree.
+
+        It blocks until the loops answer, but waits only half a second for one that is blocked.
+        """
+        return dump_tasks(self._threads)
 
     # ---- Structured concurrency ----
 
@@ -327,8 +364,15 @@ class EventLoopGroup(Submitter, Registrar, Serving, Connecting, concurrent.futur
         if interrupt or failure:
             raise interrupt or failure  # type: ignore[misc]
 
+    @protected
     async def __aenter__(self) -> Self:
+        self._open_host()
         return self
+
+    @protected
+    def _open_host(self) -> None:
+        if self._host is None:
+            self._host = HostQueue(self._name, self._options.wrong_thread)
 
     @protected
     async def __aexit__(
@@ -340,10 +384,16 @@ class EventLoopGroup(Submitter, Registrar, Serving, Connecting, concurrent.futur
         if self._is_forked():
             return
         self._refuse_deadlock("leaving the group's block")
-        shutdown = self._begin_shutdown(abort=error is not None)
-        ended = Waiter()
-        self._termination.add_done_callback(ended.wake)
-        await leave_block(ended, error, shutdown.abort, lambda: self._conclude(error))
+        if error is not None:
+            explain_sharing(error)  # Which also frees any job that it left stranded.
+        try:
+            shutdown = self._begin_shutdown(abort=error is not None)
+            ended = Waiter()
+            self._termination.add_done_callback(ended.wake)
+            await leave_block(ended, error, shutdown.abort, lambda: self._conclude(error))
+        finally:
+            if self._host is not None:
+                self._host.close()
 
     @protected
     def _begin_shutdown(
@@ -379,10 +429,11 @@ class EventLoopGroup(Submitter, Registrar, Serving, Connecting, concurrent.futur
 
     @protected
     def _join(self) -> None:
-        if self._shutdown is not None:
-            self._shutdown.join()
-        for loop in self._loops:
-            join_own_shutdown(loop)
+        for shutdown in self._shutdowns():
+            shutdown.join()
+
+    def _shutdowns(self) -> list[Shutdown]:
+        return [each for each in (self._shutdown, *map(own_shutdown, self._loops)) if each]
 
     def _conclude(self, body_error: BaseException | None) -> BaseException | None:
         """What the block has to raise, now that the group has ended."""
@@ -393,9 +444,14 @@ class EventLoopGroup(Submitter, Registrar, Serving, Connecting, concurrent.futur
         if body_error is None and any(
             thread.jobs.lifecycle.cut_work_short for thread in self._threads
         ):
+            stragglers = [job for shutdown in self._shutdowns() for job in shutdown.stragglers]
+            named = [f"\n  {job}" for job in stragglers[:_STRAGGLERS_NAMED]]
+            if len(stragglers) > len(named):
+                named.append(f"\n  and {len(stragglers) - len(named)} more")
             return TimeoutError(
                 f"{self._name} still had work at its shutdown timeout, and cancelled it: "
                 "end long-running work before leaving the block, or raise shutdown_timeout"
+                + "".join(named)
             )
         return None
 

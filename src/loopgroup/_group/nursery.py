@@ -20,6 +20,7 @@ from .._locks import Lock
 from .._turn.executor import EventExecutor, turn_of
 from .._turn.job import Job
 from .._turn.jobs import WhenFull
+from .._turn.sharing_notes import explain_sharing
 
 
 class _State(enum.Enum):
@@ -72,6 +73,8 @@ class Nursery:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
+        if error is not None:
+            explain_sharing(error)  # Which also frees any child that it left stranded.
         original, error = error, _without_grouped_cancellations(error)
         leaving = error
         try:
@@ -123,6 +126,7 @@ class Nursery:
         """The job's `on_end` must call release(). One that is starting awaits adopt()."""
         jobs = turn_of(loop).jobs
         jobs.refuse_if_forked()
+        job.note_starter()
         with self._lock:
             if self._state is not _State.OPEN:
                 raise RuntimeError("this task group is not open: start tasks inside its block")

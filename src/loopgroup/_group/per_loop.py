@@ -9,11 +9,13 @@ from typing import Generic, TypeVar
 
 import anyio
 
+from .._aio.workers import call_on_parent
 from .._bridge.waiter import Waiter
 from .._interrupts import protected
 from .._locks import Lock
 from .._loop.current import current_loop
 from .._loop.event_loop import EventLoop
+from .._loop.this_thread import this_thread
 from .nursery import Nursery
 
 T = TypeVar("T")
@@ -28,8 +30,11 @@ class PerLoop(Generic[T]):
         self._values: dict[EventLoop, T] = {}
 
     def get(self) -> T:
-        """This loop's value. Raises `RuntimeError` on any other thread."""
-        loop = current_loop()
+        """This loop's value; in a worker thread, that of the loop whose task started it.
+
+        Raises `RuntimeError` on any other thread.
+        """
+        loop = call_on_parent(current_loop) if this_thread.loop is None else current_loop()
         with self._lock:
             if loop in self._values:
                 return self._values[loop]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Generic, TypeVar, cast
 
+from .._aio.workers import call_on_parent
 from .._checks import require_plain_function
 from .event_loop import EventLoop
 from .this_thread import this_thread
@@ -38,7 +39,13 @@ class LoopLocal(Generic[T]):
         self._on_remove = on_remove
 
     def get(self) -> T:
-        """This loop's value. Raises `RuntimeError` on any other thread."""
+        """This loop's value; in a worker thread, that of the loop whose task started it.
+
+        Raises `RuntimeError` on any other thread.
+        """
+        return call_on_parent(self._get) if this_thread.loop is None else self._get()
+
+    def _get(self) -> T:
         current_loop()
         local = this_thread.local_values
         if self not in local.values:

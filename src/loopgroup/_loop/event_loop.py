@@ -129,6 +129,5 @@ def thread_of(loop: EventLoop) -> LoopThread:
     return loop._thread
 
 
-def join_own_shutdown(loop: EventLoop) -> None:
-    if loop._shutdown is not None:
-        loop._shutdown.join()
+def own_shutdown(loop: EventLoop) -> Shutdown | None:
+    return loop._shutdown

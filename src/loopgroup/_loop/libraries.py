@@ -19,6 +19,7 @@ from .._aio.private import AsyncioLoop
 from .._anyio_private import backend_module
 from .._bridge.waiter import declare_no_guest
 from .._turn.clock import ManualTime
+from .._turn.trio_guard import guarded_run
 from .trio_driver import TrioDriver
 
 Publish = Callable[[anyio.lowlevel.EventLoopToken | None], None]
@@ -108,7 +109,8 @@ class TrioGuest:
         self._token = trio.lowlevel.current_trio_token()
         self._publish(anyio.lowlevel.current_token())
         self._jobs.hold(False)
-        await self._stop.wait()
+        with guarded_run():
+            await self._stop.wait()
 
     def spawn(self, coroutine: Coroutine[Any, Any, None], context: Context, name: str) -> object:
         async def run() -> None:

@@ -16,12 +16,16 @@ from .._interrupts import protected
 from .._locks import Lock
 from .._turn.clock import ManualTime
 from .._turn.lifecycle import Phase
+from .dump import TaskRecord
+from .inspection import dump_tasks, running_jobs
 from .thread import LoopThread
 
 # What the teardown gets if the timeout has passed before it begins.
 _GRACE = 1.0
 # A loop that is in the same step for this long after the timeout is reported as blocked.
 _STUCK_AFTER = 0.1
+# Cancelled work that is still cleaning up after this much longer is reported too.
+_SLOW_CLEAN_UP = 0.5
 
 
 class _Countdown:
@@ -68,6 +72,8 @@ class Shutdown:
         self._deadline = _Countdown(math.inf if finishes_submitted else timeout, clock)
         self._quiet: _Countdown | None = _Countdown(quiet_period, clock)  # None once aborted.
         self._thread: threading.Thread | None = None
+        # The jobs that the timeout found running. Written before `on_end`, and read after.
+        self.stragglers: list[TaskRecord] = []
 
     @protected
     def start(self, abort: bool = False) -> None:
@@ -171,9 +177,14 @@ class Shutdown:
     def _finish_work(self) -> None:
         if self._wait(self._seal, self._deadline):
             return
+        self._note_stragglers()
         self._cancel_work(Phase.OVERDUE)
-        self._report_blocked(self._seal)
+        self._report_stuck(self._seal)
         self._wait(self._seal, None)
+
+    def _note_stragglers(self) -> None:
+        if not self.stragglers:
+            self.stragglers = [job for loop in self._loops for job in running_jobs(loop)]
 
     def _end_threads(self) -> None:
         for loop in self._loops:
@@ -181,10 +192,11 @@ class Shutdown:
             loop.finish()
         limit = self._deadline if self._deadline.remaining() else _Countdown(_GRACE, None)
         if not self._wait(self._have_ended, limit):
+            self._note_stragglers()
             for loop in self._loops:
                 loop.post(loop.teardown.hurry)
             self._cancel_work(Phase.OVERDUE)
-            self._report_blocked(self._have_ended)
+            self._report_stuck(self._have_ended)
         for loop in self._loops:
             if loop.thread is not None:
                 loop.thread.join()
@@ -221,10 +233,11 @@ class Shutdown:
     def _have_ended(self) -> bool:
         return all(loop.termination.done() for loop in self._loops)
 
-    def _report_blocked(self, is_over: Callable[[], bool]) -> None:
+    def _report_stuck(self, is_over: Callable[[], bool]) -> None:
         steps = [loop.step() for loop in self._loops]
         if self._wait(is_over, _Countdown(_STUCK_AFTER, None)):
             return
+        turning = []
         for loop, step in zip(self._loops, steps, strict=True):
             if loop.step() == step and (stack := loop.stack()):
                 logger.warning(
@@ -234,3 +247,14 @@ class Shutdown:
                     self._timeout,
                     stack,
                 )
+            else:
+                turning.append(loop)
+        if self._wait(is_over, _Countdown(_SLOW_CLEAN_UP, None)):
+            return
+        if unfinished := [loop for loop in turning if loop.jobs.unfinished]:
+            logger.warning(
+                "work that was cancelled at the shutdown timeout of %g s has not ended, "
+                "so the wait goes on:\n%s",
+                self._timeout,
+                dump_tasks(unfinished),
+            )

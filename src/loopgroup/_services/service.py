@@ -8,29 +8,38 @@ import enum
 import socket
 from collections.abc import Callable, Sequence
 from contextvars import Context
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import outcome
 
 from .._bridge.cancellation import Ending, wait_for
 from .._bridge.future import Future, Promise
 from .._bridge.waiter import Waiter
-from .._errors import LoopClosedError
+from .._errors import LoopClosedError, logger
 from .._interrupts import protected
 from .._locks import Lock
 from .._loop.event_loop import EventLoop, thread_of
-from .._turn.executor import turn_of
+from .._turn.executor import load_of, turn_of
 from .._turn.job import Job, travelling_context
 from .._turn.jobs import WhenFull
 from .acceptor import Acceptor, ShortageLog
 from .client import Client
 from .options import ServeOptions
+from .standby import Standby
 
 
 class _Listening(enum.IntEnum):
     OPEN = enum.auto()
     CLOSING = enum.auto()
     CLOSED = enum.auto()
+
+
+class _Arrival(NamedTuple):
+    """A connection that has been accepted, and is queued for its loop."""
+
+    loop: EventLoop
+    sock: socket.socket
+    address: Any
 
 
 class Dependent(Protocol):
@@ -62,14 +71,18 @@ class Service:
         self._choose = choose
         self._accepting_loop = accepting_loop
         self._acceptor = Acceptor(
-            turn_of(accepting_loop), listeners, lambda: self._wants_more, self._admit, self.fail
+            turn_of(accepting_loop), listeners, lambda: self._wants_more, self.admit, self.fail
         )
-        self._unplaced = ShortageLog()
+        self._listeners = listeners
         self._end = Promise()
         self.ended = self._end.future
+        # Set once, before the first accept.
+        self._loops: Sequence[EventLoop] = ()
+        self._standby: Standby | None = None
         self._lock = Lock()
         # Any thread, holding _lock. The flags change once, and are read without it.
-        self._arriving: dict[Job, socket.socket] = {}  # Accepted, and queued for their loop.
+        self._arriving: dict[Job, _Arrival] = {}
+        self._unplaced = ShortageLog()
         self._clients: set[Client] = set()
         self._errors: list[BaseException] = []
         self._counts: collections.Counter[str] = collections.Counter()
@@ -98,6 +111,8 @@ class Service:
                 stack.callback(thread.forget_listener, on_loop_closing)
             with self._lock:
                 if self._listening is _Listening.OPEN:
+                    self._loops = loops
+                    self._start_standby()
                     jobs.post(self._acceptor.start)
             ended = Waiter()
             self.ended.add_done_callback(ended.wake)
@@ -106,6 +121,19 @@ class Service:
             except BaseException as error:
                 self.fail(error)
             await wait_for(_Serving(self), ended)
+
+    def _start_standby(self) -> None:
+        if len({*self._loops, self._accepting_loop}) == 1:
+            return
+        for listener in self._listeners:
+            listener.setblocking(False)
+        standby = Standby(self, self._listeners, self._accepting_loop, self._loops)
+        try:
+            standby.start()
+        except (OSError, RuntimeError) as error:
+            logger.warning("a blocked loop will hold up new connections, since: %s", error)
+        else:
+            self._standby = standby
 
     @protected
     def counts(self) -> collections.Counter[str]:
@@ -170,13 +198,19 @@ class Service:
             self._listening = _Listening.CLOSING
             is_posted = turn_of(self._accepting_loop).jobs.post(self._close_listeners_on_loop)
         if not is_posted:
+            self._stop_standby()
             self._note_listeners_closed()
 
     def _close_listeners_on_loop(self) -> None:
         try:
+            self._stop_standby()
             self._acceptor.close()
         finally:
             self._note_listeners_closed()
+
+    def _stop_standby(self) -> None:
+        if self._standby is not None:
+            self._standby.stop()
 
     def _note_listeners_closed(self) -> None:
         with self._lock:
@@ -197,7 +231,14 @@ class Service:
     def _count_open(self) -> int:
         return len(self._arriving) + len(self._clients)
 
-    def _admit(self, sock: socket.socket, address: Any) -> None:
+    def is_accepting(self) -> bool:
+        return self._listening is _Listening.OPEN
+
+    def has_arrivals(self) -> bool:
+        with self._lock:
+            return bool(self._arriving)
+
+    def admit(self, sock: socket.socket, address: Any) -> None:
         limit = self.options.max_connections
         with self._lock:
             if limit is not None and self._count_open() >= limit:
@@ -205,41 +246,70 @@ class Service:
                 return sock.close()
             self._counts["accepted"] += 1
         try:
-            self._place(self._choose(), sock, address)
+            self._place(_Arrival(self._unless_blocked(self._choose()), sock, address))
         except Exception as error:
             sock.close()
             self.fail(error)
 
-    def _place(self, loop: EventLoop, sock: socket.socket, address: Any) -> None:
+    def move_arrivals(self) -> None:
+        with self._lock:
+            waiting = list(self._arriving.items())
+        for job, arrival in waiting:
+            loop = self._unless_blocked(arrival.loop)
+            if loop is not arrival.loop:
+                self._place(arrival._replace(loop=loop), instead_of=job)
+                job.withdraw()
+
+    def _unless_blocked(self, chosen: EventLoop) -> EventLoop:
+        standby = self._standby
+        if standby is None or not standby.is_blocked(chosen):
+            return chosen
+        turning = [loop for loop in self._loops if not standby.is_blocked(loop)]
+        return min(turning, key=load_of, default=chosen)
+
+    def _place(self, arrival: _Arrival, instead_of: Job | None = None) -> None:
         """As a job, the connection counts towards its loop's load at once."""
+        loop, sock, address = arrival
         jobs = turn_of(loop).jobs
 
         def open_client() -> None:
             client = Client(self, loop, sock, address)
             with self._lock:
-                del self._arriving[job]
+                if self._arriving.pop(job, None) is None:
+                    return  # It has moved to another loop.
                 self._clients.add(client)
             client.open()
 
         job = Job(jobs, open_client, (), Context())
         job.on_end = self._arrived
         with self._lock:
-            self._arriving[job] = sock
+            if instead_of is not None and self._arriving.pop(instead_of, None) is None:
+                return  # Its own loop has it after all.
+            self._arriving[job] = arrival
+        if self._standby is not None:
+            self._standby.note_arrival()
         try:
             jobs.offer(job, WhenFull.BYPASS)
         except RuntimeError as error:
             if not isinstance(error, LoopClosedError):  # Which drains the service anyway.
-                self._unplaced.note(f"{loop.name} cannot start ({error}), so a client was dropped")
+                self._note_dropped(loop, error)
             job.end(None)
+
+    def _note_dropped(self, loop: EventLoop, error: BaseException) -> None:
+        with self._lock:
+            self._unplaced.note(f"{loop.name} cannot start ({error}), so a client was dropped")
 
     def _arrived(self, job: Job) -> None:
         with self._lock:
             unopened = self._arriving.pop(job, None)
-        if unopened is not None:
-            unopened.close()
         ending = job.take_ending()
-        if isinstance(ending, outcome.Error):
-            self.fail(ending.error)
+        error = ending.error if isinstance(ending, outcome.Error) else None
+        if unopened is not None:
+            unopened.sock.close()
+        if unopened is not None and isinstance(error, OSError):
+            self._note_dropped(unopened.loop, error)
+        elif error is not None:
+            self.fail(error)
         self._end_if_done()
 
     def forget(self, client: Client) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import threading
 from collections.abc import Callable
 from contextvars import Context, copy_context
@@ -13,7 +12,7 @@ from typing import Any
 from .._errors import WrongThreadError
 from .._interrupts import protected
 from .waker import Waker
-from .wrong_thread import WrongThreadPolicy
+from .wrong_thread import WrongThreadPolicy, wakes_a_task
 
 # Compiled, this name is the C function, which an import could not assign to.
 get_ident: Callable[[], int]
@@ -306,9 +305,7 @@ def _hand_over_callback(callbacks: Callbacks, handle: Handle, args: tuple[Any, .
     try:
         callbacks.complain("loop.call_soon()")
     except WrongThreadError:
-        # A future that has been set cannot be set again, and a task that missed the news
-        # could not even be cancelled. So that much is passed on, as well as raising.
-        if len(args) == 1 and asyncio.isfuture(args[0]) and args[0].done():
+        if wakes_a_task(args):
             callbacks.post(handle)
         raise
     callbacks.post(handle)

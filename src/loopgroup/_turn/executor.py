@@ -13,7 +13,7 @@ import trio
 
 from .._bridge.cancellation import wait_for
 from .._bridge.future import CallbackRunner, Future, ScheduledFuture
-from .._bridge.waiter import ThreadWaiter, Waiter, in_trio
+from .._bridge.waiter import ThreadWaiter, Waiter, in_trio, running_task
 from .._checks import require_function, require_number, require_seconds
 from .._interrupts import interruptibly, protected
 from .job import Job, TimedJob
@@ -116,6 +116,7 @@ class Submitter(CallbackRunner):
         return self._schedule(initial_delay, fn, args, delay)
 
     def _offer(self, turn: Turn, job: Job) -> None:
+        job.note_starter()
         if not turn.jobs.offer(job, WhenFull.REJECT):
             for attempt in itertools.count(1):
                 interruptibly(self._on_rejected, turn.handle, attempt)
@@ -141,6 +142,7 @@ class Submitter(CallbackRunner):
         job.period, job.repeats, job.fixed_rate = period, bool(period), fixed_rate
         future: ScheduledFuture[Any] = ScheduledFuture(job)
         job.report_to(future)
+        job.note_starter()
         turn.jobs.offer_timed(job)
         return future
 
@@ -178,6 +180,10 @@ def turn_of(loop: EventExecutor) -> Turn:
     return loop._turn
 
 
+def load_of(loop: EventExecutor) -> int:
+    return loop._turn.jobs.unfinished + len(loop._turn.connections)
+
+
 def raise_if_cancelled() -> Coroutine[Any, Any, None]:
     return (trio if in_trio() else anyio).lowlevel.checkpoint_if_cancelled()  # type: ignore[no-any-return]
 
@@ -194,6 +200,7 @@ def run_on(
     waiter = Waiter()
     job = Job(turn.jobs, fn, args)
     job.on_end = waiter.wake
+    job.origin = running_task()
     try:
         _offer(turn.jobs, job, WhenFull.WAIT)
     except KeyboardInterrupt:  # Under an asyncio loop that leaves Ctrl-C to Python.

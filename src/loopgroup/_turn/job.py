@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import concurrent.futures
 import enum
-import traceback
+import functools
+import threading
+import weakref
 from collections.abc import Callable, Coroutine
 from contextvars import Context, copy_context
+from time import monotonic
 from types import CoroutineType
 from typing import Any, Protocol
-from weakref import WeakSet
 
 import anyio
 import outcome
+import trio
 from sniffio import current_async_library_cvar
 
 from .._bridge.cancellation import CANCELLATIONS, Ending
 from .._bridge.future import Failure, Future, settle
-from .._bridge.waiter import in_trio
+from .._bridge.waiter import running_task
 from .._interrupts import protected
 from .._locks import Lock
 from .callbacks import Runnable, TimerHandle
+from .sharing_notes import explain_sharing
 
 
 class Library(Protocol):
@@ -39,7 +43,7 @@ class Queue(Protocol):
     name: str
     lock: Lock
     library: Library
-    failures: WeakSet[Failure]
+    failures: weakref.WeakSet[Failure]
     report: Callable[[dict[str, Any]], None]
 
     def withdraw(self, job: Job) -> bool: ...
@@ -74,16 +78,18 @@ class Job(Runnable):
 
     __slots__ = (
         "_scope",
-        "_task",
         "call",
+        "created_at",
         "ending",
         "future",
         "is_async",
         "on_end",
+        "origin",
         "queue",
         "stage",
         "stop_requested",
         "takes_room",
+        "task",
     )
 
     def __init__(
@@ -101,13 +107,17 @@ class Job(Runnable):
         self.on_end: Callable[[Job], None] | None = report_failure
         self.future: Future[Any] | None = None
         self.ending: Ending = None
+        # Set before it is offered, for dump_tasks(): the task that awaits it, or else
+        # a weak reference to the one that started it, and that one's name.
+        self.origin: object = None
+        self.created_at = monotonic()
         # Any thread, holding the queue's lock.
         self.stage = Stage.NEW
         self.takes_room = False
         self.stop_requested = False
-        # Loop thread only.
+        # Loop thread only, but dump_tasks() reads `task` from any.
         self.is_async = False
-        self._task: object = None
+        self.task: object = None
         self._scope: anyio.CancelScope | None = None
 
     def report_to(self, future: Future[Any]) -> None:
@@ -115,12 +125,35 @@ class Job(Runnable):
         self.future = future
         self.on_end = lambda job: settle(future, job.take_ending())
 
+    def note_starter(self) -> None:
+        task = running_task()
+        if task is None:
+            self.origin = None, threading.current_thread().name
+        else:
+            self.origin = weakref.ref(task), name_of_task(task)
+
+    def parent(self) -> tuple[object, str | None]:
+        """The task that awaits or started it, if that is still alive; and its name."""
+        origin = self.origin
+        if isinstance(origin, tuple):
+            return origin[0] and origin[0](), origin[1]
+        return origin, None if origin is None else name_of_task(origin)
+
+    def name(self) -> str:
+        call = self.call
+        fn = call and call[0]
+        while isinstance(fn, functools.partial):
+            fn = fn.func
+        return getattr(fn, "__qualname__", type(fn).__qualname__) if call else "a job"
+
     def end(self, ending: Ending) -> None:
         with self.queue.lock:
             on_end = self.on_end
             self.stage = Stage.ENDED
             self.ending = ending
             self.call = self.on_end = self.future = None
+            if type(self.origin) is not tuple:
+                self.origin = None
         assert on_end is not None
         try:
             on_end(self)
@@ -173,7 +206,7 @@ class Job(Runnable):
             if type(result) is CoroutineType or isinstance(result, Coroutine):
                 self.is_async = True
                 # Kept, because asyncio would let a task that nothing refers to be collected.
-                self._task = library.spawn(self._drive(result), context, _name_of(result))
+                self.task = library.spawn(self._drive(result), context, _name_of(result))
                 return
             ending = outcome.Value(result)
         except BaseException as error:
@@ -191,9 +224,7 @@ class Job(Runnable):
                 ending = outcome.Value(await coroutine)
         except BaseException as error:
             ending = _ending_of(error, self.stop_requested)
-            if not in_trio():
-                _explain_trio_calls(error)
-        self._scope = self._task = None
+        self._scope = self.task = None
         self.queue.finish(self, ending)
 
     def interrupt(self) -> None:
@@ -231,9 +262,18 @@ def report_failure(job: Job) -> None:
     """The `on_end` of a job that nobody waits for."""
     ending = job.take_ending()
     if isinstance(ending, outcome.Error):
-        job.queue.report(
-            {"message": "Exception in a job that nobody waits for", "exception": ending.error}
-        )
+        starter = job.parent()[1]
+        message = "Exception in a job that nobody waits for"
+        if starter is not None:
+            message += f", which {starter} started"
+        job.queue.report({"message": message, "exception": ending.error})
+
+
+def name_of_task(task: Any) -> str:
+    name: str = task.name if isinstance(task, trio.lowlevel.Task) else task.get_name()
+    if name.startswith("Task-"):  # asyncio's own choice says nothing.
+        return f"{_name_of(task.get_coro())} ({name})"
+    return name
 
 
 def _name_of(coroutine: object) -> str:
@@ -242,6 +282,7 @@ def _name_of(coroutine: object) -> str:
 
 def _ending_of(error: BaseException, was_told_to_stop: bool = False) -> Ending:
     """A cancellation means nothing outside its own task, so it never leaves as an error."""
+    explain_sharing(error)
     kinds: tuple[type[BaseException], ...] = CANCELLATIONS
     if was_told_to_stop:  # Work that it awaited may have been cancelled just before it was.
         kinds += (concurrent.futures.CancelledError,)
@@ -252,17 +293,3 @@ def _ending_of(error: BaseException, was_told_to_stop: bool = False) -> Ending:
         if cancellations is not None:
             return None if rest is None else outcome.Error(rest)
     return outcome.Error(error)
-
-
-def _explain_trio_calls(error: BaseException) -> None:
-    if isinstance(error, BaseExceptionGroup):
-        for member in error.exceptions:
-            _explain_trio_calls(member)
-    elif isinstance(error, RuntimeError | AttributeError) and any(
-        frame.f_globals.get("__name__", "").startswith("trio.")
-        for frame, _ in traceback.walk_tb(error.__traceback__)
-    ):
-        error.add_note(
-            "This called trio on a loop that runs asyncio. "
-            'Use anyio there, or open the group with library="trio".'
-        )

@@ -31,7 +31,7 @@ class WhenFull(enum.Enum):
     BYPASS = "take no room"
 
 
-def _log(context: dict[str, Any]) -> None:
+def log_report(context: dict[str, Any]) -> None:
     logger.error("%s", context["message"], exc_info=context.get("exception"))
 
 
@@ -45,7 +45,7 @@ class JobQueue:
         self._waker = callbacks.waker
         self.lock = callbacks.waker.lock
         self._max_pending = inf if max_pending is None else max_pending
-        self.report: Callable[[dict[str, Any]], None] = _log  # Replaced before the first job.
+        self.report: Callable[[dict[str, Any]], None] = log_report  # Replaced before the first job.
 
         # Any thread, holding lock. Lengths and counts are also read without it: for
         # statistics, and by the loop as hints, which it checks again before it sleeps.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import sys
 import sysconfig
@@ -42,6 +43,8 @@ class WrongThreadPolicy:
         if self._raises or must_raise:
             raise WrongThreadError(f"{_describe(call, owner_id)} {SHARING_REMEDY}")
         frame = sys._getframe()
+        while frame.f_back is not None and _package_of(frame) == "loopgroup":
+            frame = frame.f_back
         place = _users_place(frame)
         with self._lock:
             if place in self._warned_of:
@@ -52,8 +55,16 @@ class WrongThreadPolicy:
             "Called from:\n%s",
             _describe(call, owner_id),
             SHARING_REMEDY,
-            "".join(traceback.format_stack(frame.f_back)).rstrip(),
+            "".join(traceback.format_stack(frame)).rstrip(),
         )
+
+
+def wakes_a_task(args: tuple[object, ...]) -> bool:
+    """Whether these are the arguments of a future's callback, which is passed on regardless.
+
+    A future cannot be set twice, and a task that missed the news could not even be cancelled.
+    """
+    return len(args) == 1 and asyncio.isfuture(args[0]) and args[0].done()
 
 
 def _describe(call: str, owner_id: int) -> str:
@@ -65,12 +76,16 @@ def _describe(call: str, owner_id: int) -> str:
     )
 
 
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
 def _users_place(innermost: FrameType) -> tuple[str, int]:
     """The nearest line of the program's own; failing that, of an installed package's."""
     places = [
         (frame.f_code.co_filename, line)
         for frame, line in traceback.walk_stack(innermost)
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _PLUMBING
+        if _package_of(frame) not in _PLUMBING
     ]
     own = [place for place in places if not place[0].startswith(_INSTALLED)]
     return (own or places or [("", 0)])[0]

@@ -1,0 +1,50 @@
+"""Getting from a worker thread back to the loop whose task started it."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import anyio.from_thread
+import outcome
+import trio
+
+from .._turn.jobs import JobQueue
+
+T = TypeVar("T")
+
+
+class _Worker(threading.local):
+    # anyio and trio keep track of this for their own workers. asyncio does not.
+    jobs: JobQueue | None = None
+
+
+_worker = _Worker()
+
+
+def work_for(jobs: JobQueue, fn: Callable[..., T], *args: Any) -> T:
+    """What an executor's thread runs."""
+    _worker.jobs = jobs
+    try:
+        return fn(*args)
+    finally:
+        _worker.jobs = None
+
+
+def call_on_parent(fn: Callable[[], T]) -> T:
+    """Call `fn` on the thread whose task started this worker. If there is none, call it here."""
+    if _worker.jobs is not None:
+        reply: concurrent.futures.Future[outcome.Outcome[T]] = concurrent.futures.Future()
+        if not _worker.jobs.post(lambda: reply.set_result(outcome.capture(fn))):
+            raise _worker.jobs.lifecycle.closed_error()
+        return reply.result().unwrap()
+    for run_sync in (anyio.from_thread.run_sync, trio.from_thread.run_sync):
+        result: outcome.Outcome[T] | None = None
+        with contextlib.suppress(RuntimeError):  # Not one of that library's workers.
+            result = run_sync(outcome.capture, fn)
+        if result is not None:
+            return result.unwrap()
+    return fn()

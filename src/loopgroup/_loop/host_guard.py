@@ -1,0 +1,68 @@
+"""The wrong-thread policy, for a host that runs asyncio's own loop.
+
+A job that sets an event of the host's reaches that loop's `call_soon`, which would queue
+the callback and leave the loop asleep.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from contextvars import Context
+from threading import get_ident
+from typing import Any
+
+from .._aio.private import AsyncioLoop
+from .._errors import WrongThreadError
+from .._turn.wrong_thread import WrongThreadPolicy, wakes_a_task
+
+
+class _Guard:
+    def __init__(self, loop: asyncio.BaseEventLoop, policy: WrongThreadPolicy) -> None:
+        self._loop = loop
+        self._policy = policy
+        self._stock = loop.call_soon
+        self._thread_id = get_ident()
+        self.blocks = 0  # The host's thread only.
+
+    def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> Any:
+        if get_ident() != self._thread_id:
+            return self._hand_over(callback, args, context)
+        if len(args) == 1:  # A future's callback. Spelled out, it needs no dict.
+            return self._stock(callback, args[0], context=context)
+        return self._stock(callback, *args, context=context)
+
+    def _hand_over(self, callback: Any, args: tuple[Any, ...], context: Context | None) -> Any:
+        loop = self._loop
+        try:
+            if loop.is_running():
+                strict = loop.get_debug()
+                self._policy.complain("loop.call_soon()", self._thread_id, must_raise=strict)
+        except WrongThreadError:
+            if wakes_a_task(args):
+                loop.call_soon_threadsafe(callback, *args, context=context)
+            raise
+        return loop.call_soon_threadsafe(callback, *args, context=context)
+
+
+@contextlib.contextmanager
+def guarded_loop(policy: WrongThreadPolicy) -> Iterator[None]:
+    loop = asyncio.get_running_loop()
+    if isinstance(loop, AsyncioLoop) or not isinstance(loop, asyncio.BaseEventLoop):
+        yield  # Ours guards itself, and another kind may not bear being patched.
+        return
+    patches = vars(loop)
+    if "call_soon" not in patches:
+        patches["call_soon"] = _Guard(loop, policy).call_soon
+    guard = getattr(patches["call_soon"], "__self__", None)
+    if not isinstance(guard, _Guard):
+        yield  # Somebody else's patch.
+        return
+    guard.blocks += 1
+    try:
+        yield
+    finally:
+        guard.blocks -= 1
+        if not guard.blocks and patches.get("call_soon") == guard.call_soon:
+            del patches["call_soon"]

@@ -1,0 +1,224 @@
+"""Ordinary objects that are shared between threads: it works, or it says why not."""
+
+import asyncio
+import socket
+import threading
+import traceback
+
+import anyio
+import pytest
+import trio
+from support import BACKSTOP, leaves, parked, until
+
+import loopgroup
+
+pytestmark = pytest.mark.anyio
+
+
+def text_of(error):
+    return "".join(traceback.format_exception(error))
+
+
+async def test_a_limiter_that_two_loops_share_warns_and_does_not_stall(group, logs):
+    limiter = await group.loops[0].run(anyio.CapacityLimiter, 1)
+    release = threading.Event()
+
+    async def hold():
+        async with limiter:
+            await until(release.is_set)
+
+    async def follow():
+        async with limiter:
+            return "got it"
+
+    with anyio.fail_after(BACKSTOP):
+        holder = group.loops[0].submit(hold)
+        await until(lambda: limiter.borrowed_tokens)
+        follower = group.loops[1].submit(follow)
+        await until(lambda: limiter.statistics().tasks_waiting)
+        release.set()
+        assert (await holder, await follower) == (None, "got it")
+    [warning] = logs.take("Non-thread-safe")
+    for part in ("loopgroup-0", "loopgroup-1", "in hold", "aiologic", "loopgroup[sync]"):
+        assert part in warning
+
+
+def test_calls_are_handed_over_in_order_with_one_warning_for_each_place(loop, logs):
+    aio = loop.submit(asyncio.get_running_loop).result()
+    calls = []
+    for number in range(100):
+        aio.call_soon(calls.append, number)
+        aio.call_soon_threadsafe(calls.append, -number)
+    done = threading.Event()
+    aio.call_later(0.001, done.set)
+    assert done.wait(BACKSTOP)
+    assert calls == [signed for number in range(100) for signed in (number, -number)]
+    assert len(logs.take("Non-thread-safe")) == 2
+
+
+def test_a_timer_is_cancelled_from_another_thread(loop, logs):
+    fired, later = [], threading.Event()
+    aio = loop.submit(asyncio.get_running_loop).result()
+    with parked(loop):
+        aio.call_later(0, fired.append, "cancelled").cancel()
+        aio.call_later(0, later.set)
+    assert later.wait(BACKSTOP)
+    assert fired == []
+    assert logs.take("Non-thread-safe")
+
+
+def test_readers_are_added_and_removed_from_another_thread(loop, logs):
+    aio = loop.submit(asyncio.get_running_loop).result()
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        read = threading.Event()
+        aio.add_reader(ours, lambda: (ours.recv(1), read.set()))
+        theirs.send(b"x")
+        assert read.wait(BACKSTOP)
+        aio.remove_reader(ours)
+        loop.submit(lambda: None).result()
+        assert loop.submit(aio.remove_reader, ours).result() is False
+    assert len(logs.take("Non-thread-safe")) == 2
+
+
+@pytest.mark.parametrize("how", ["option", "variable", "debug"])
+def test_raise_refuses_the_call_and_leaves_the_loop_whole(make_group, monkeypatch, how):
+    if how == "variable":
+        monkeypatch.setenv("LOOPGROUP_WRONG_THREAD", " Raise")
+    with make_group(1, wrong_thread="raise" if how == "option" else None) as group:
+        aio = group.submit(asyncio.get_running_loop).result()
+        group.submit(aio.set_debug, how == "debug").result()
+        group.submit(setattr, aio, "slow_callback_duration", 99).result()
+        called = []
+        for call in (aio.call_soon, lambda *args: aio.call_later(0, *args)):
+            with pytest.raises(loopgroup.WrongThreadError, match=r"MainThread.*loopgroup-0"):
+                call(called.append, 1)
+
+        future = group.submit(aio.create_future).result()
+
+        async def wait():
+            return await future
+
+        waiting = group.submit(wait)
+        group.submit(lambda: None).result()
+        with pytest.raises(loopgroup.WrongThreadError):
+            future.set_result("set all the same")
+        assert waiting.result(BACKSTOP) == "set all the same"
+        assert called == []
+
+
+def test_a_bad_policy_is_refused_by_name(monkeypatch):
+    with pytest.raises(ValueError, match="wrong_thread must be 'warn' or 'raise'"):
+        loopgroup.new_event_loop(wrong_thread="ignore")
+    monkeypatch.setenv("LOOPGROUP_WRONG_THREAD", "ignore")
+    with pytest.raises(ValueError, match="LOOPGROUP_WRONG_THREAD must be"):
+        loopgroup.EventLoopGroup(1)
+
+
+@pytest.mark.parametrize("policy", ["warn", "raise"])
+def test_a_job_that_sets_a_stock_hosts_event_wakes_it(make_group, logs, policy):
+    async def main():
+        host, event = asyncio.get_running_loop(), asyncio.Event()
+        async with make_group(wrong_thread=policy) as group:
+            async with make_group():
+                pass  # A block inside another must not take the guard away.
+            setting = []
+            host.call_soon(lambda: setting.append(group.schedule(0.01, event.set)))
+            await event.wait()
+            await setting[0].wait()
+        assert "call_soon" not in vars(host)
+        return setting[0].exception()
+
+    error = asyncio.run(main())
+    assert isinstance(error, loopgroup.WrongThreadError) == (policy == "raise")
+    assert len(logs.take("Non-thread-safe")) == (policy == "warn")
+
+
+async def test_asyncios_own_complaint_gains_the_remedy_once(group):
+    event = asyncio.Event()
+    first = group.loops[0].submit(event.wait)
+    await group.loops[0].run(anyio.sleep, 0)
+    with pytest.raises(RuntimeError, match="bound to a different event loop") as caught:
+        await group.loops[0].run(group.loops[1].run, event.wait)
+    [note] = caught.value.__notes__
+    assert "LoopLocal" in note
+    first.request_cancel()
+
+
+async def test_a_hosts_event_on_a_loop_of_the_other_library_names_sharing(make_group, host):
+    event = anyio.Event()
+    async with make_group(library="trio" if host == "asyncio" else "asyncio") as group:
+        with pytest.raises((RuntimeError, TypeError)) as caught:
+            await group.run(event.wait)
+    assert "the cause is sharing" in text_of(caught.value)
+
+
+async def test_a_trio_lock_that_two_loops_share_fails_and_the_block_ends(make_group):
+    lock, errors = trio.Lock(), []
+
+    async def hold():
+        async with lock:
+            await until(lambda: lock.statistics().tasks_waiting)
+
+    try:
+        async with make_group(library="trio") as group, group.create_task_group() as tasks:
+            tasks.start_soon(hold, loop=group.loops[0])
+            await until(lock.locked)
+            tasks.start_soon(lock.acquire, loop=group.loops[1])
+    except ExceptionGroup as error:
+        errors = leaves(error)
+    assert [type(error) for error in errors] == [loopgroup.WrongThreadError]
+    assert "sharing" in str(errors[0])
+    assert "loopgroup[sync]" in str(errors[0])
+
+
+def trio_objects():
+    """For each: how to wait on it, how many do, and how to wake them."""
+    event, semaphore = trio.Event(), trio.Semaphore(0)
+    send, receive = trio.open_memory_channel(0)
+    return {
+        "event": (event.wait, lambda: event.statistics().tasks_waiting, event.set),
+        "semaphore": (
+            semaphore.acquire,
+            lambda: semaphore.statistics().tasks_waiting,
+            semaphore.release,
+        ),
+        "channel": (
+            receive.receive,
+            lambda: send.statistics().tasks_waiting_receive,
+            lambda: send.send_nowait(1),
+        ),
+    }
+
+
+@pytest.mark.parametrize("kind", ["event", "semaphore", "channel"])
+@pytest.mark.parametrize("library", ["asyncio", "trio"])
+def test_waking_a_trio_hosts_task_from_a_loop_fails_that_task(make_group, library, kind):
+    wait, waiting, wake = trio_objects()[kind]
+
+    async def wake_from_loop(group):
+        await until(waiting)
+        future = group.submit(wake)
+        await future.wait()
+        future.exception()
+
+    async def main():
+        async with make_group(library=library) as group, trio.open_nursery() as nursery:
+            nursery.start_soon(wake_from_loop, group)
+            with pytest.raises(loopgroup.WrongThreadError, match="sharing"):
+                await wait()
+        assert type(trio.lowlevel.current_task()._runner).__module__.startswith("trio.")
+
+    trio.run(main)
+
+
+@pytest.mark.parametrize("kind", ["event", "semaphore", "channel"])
+async def test_waking_a_trio_loops_task_from_the_host_fails_that_task(make_group, kind):
+    wait, waiting, wake = trio_objects()[kind]
+    with pytest.raises(ExceptionGroup) as caught:
+        async with make_group(library="trio") as group, group.create_task_group() as tasks:
+            tasks.start_soon(wait, loop=group.loops[0])
+            await until(waiting)
+            await group.loops[0].run(trio.sleep, 0)
+            wake()
+    assert "sharing" in text_of(caught.value)
