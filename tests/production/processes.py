@@ -32,6 +32,9 @@ class Process(subprocess.Popen):
 
     def __exit__(self, *error):
         self.kill()
+        if error[0] is not None:
+            os.set_blocking(self.stdout.fileno(), False)  # A child of its may hold the pipe.
+            print(self.output, (self.stdout.buffer.read() or b"").decode(errors="replace"))
         super().__exit__(*error)
 
     def expect(self, pattern):

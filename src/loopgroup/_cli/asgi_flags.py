@@ -1,12 +1,38 @@
-"""The flags of `loopgroup asgi`, which must parse whether or not uvicorn is installed."""
+"""The flags of `loopgroup asgi`: uvicorn's own definitions, and a few of ours."""
 
-import argparse
+from __future__ import annotations
+
+import copy
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
+from ..asgi import _uvicorn
 
-def _number(kind: type[float], least: int, most: float = math.inf) -> Callable[[str], float]:
+# isort: split
+import click  # It comes with uvicorn, whose absence the import above explains.
+from click.core import ParameterSource
+
+
+@dataclass(frozen=True)
+class Flags:
+    """What was asked for, on the command line or in `UVICORN_*` variables."""
+
+    app: str
+    app_dir: str
+    app_per_loop: bool
+    loops: int | None
+    max_connections: int | None
+    blocked_after: float | None
+    metrics_host: str
+    metrics_port: int | None
+    uvicorn: dict[str, Any]
+    """The arguments for `uvicorn.Config` that were given."""
+
+
+def _number(kind: type[float], least: int, most: float = math.inf) -> click.ParamType[float]:
     def parse(text: str) -> float:
         try:
             if least <= kind(text) <= most:
@@ -15,73 +41,109 @@ def _number(kind: type[float], least: int, most: float = math.inf) -> Callable[[
             pass
         noun = "a whole number" if kind is int else "a number"
         bounds = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
-        raise argparse.ArgumentTypeError(f"give {noun} {bounds}, not {text!r}")
+        raise click.BadParameter(f"give {noun} {bounds}, not {text!r}")
 
-    return parse
-
-
-def _header(text: str) -> tuple[str, str]:
-    name, colon, value = text.partition(":")
-    if not (name and colon):
-        raise argparse.ArgumentTypeError(f"give Name:Value, not {text!r}")
-    return name, value.strip()
+    parse.__name__ = "integer" if kind is int else "seconds"  # What the help shows.
+    return click.types.FuncParamType(parse)
 
 
-_COUNT: dict[str, Any] = {"type": _number(int, 1), "metavar": "N"}
-_WHOLE: dict[str, Any] = {"type": _number(int, 0), "metavar": "N"}
-_SECONDS: dict[str, Any] = {"type": _number(float, 0), "metavar": "SECONDS"}
-_SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
-_FILE: dict[str, Any] = {"metavar": "FILE"}
+_COUNT, _WHOLE, _PORT = _number(int, 1), _number(int, 0), _number(int, 0, 65535)
+_SECONDS = _number(float, 0)
 
-# Each goes to uvicorn.Config under its own name, and only if it was given.
-_UVICORN_FLAGS: dict[str, dict[str, Any]] = {
-    "--factory": {"action": "store_true", "help": "the attribute is a function that makes the app"},
-    "--lifespan": {"choices": ["auto", "on", "off"]},
-    "--interface": {"choices": ["auto", "asgi3", "asgi2", "wsgi"]},
-    "--http": {"choices": ["auto", "h11", "httptools", "zttp"]},
-    "--ws": {"choices": ["auto", "none", "websockets-sansio", "wsproto"]},
-    "--ws-max-size": _COUNT,
-    "--ws-ping-interval": _SECONDS,
-    "--ws-ping-timeout": _SECONDS,
-    "--log-level": {"choices": ["critical", "error", "warning", "info", "debug", "trace"]},
-    "--log-config": _FILE,
-    "--access-log": _SWITCH,
-    "--proxy-headers": _SWITCH,
-    "--forwarded-allow-ips": {"metavar": "ADDRESSES"},
-    "--server-header": _SWITCH,
-    "--date-header": _SWITCH,
-    "--header": {"action": "append", "dest": "headers", "type": _header, "metavar": "NAME:VALUE"},
-    "--root-path": {"metavar": "PATH"},
-    "--limit-concurrency": {**_COUNT, "help": "for each loop"},
-    "--timeout-keep-alive": _SECONDS,
-    "--timeout-graceful-shutdown": {**_SECONDS, "help": "cut a drain short (default: never)"},
-    "--ssl-certfile": _FILE,
-    "--ssl-keyfile": _FILE,
-    "--ssl-keyfile-password": {"metavar": "PASSWORD"},
-    "--ssl-ca-certs": _FILE,
-    "--ssl-cert-reqs": {"type": int, "choices": [0, 1, 2]},
-    "--ssl-ciphers": {"metavar": "CIPHERS"},
+_OURS: dict[str, dict[str, Any]] = {
+    "--loops": {
+        "type": _COUNT,
+        "help": "Loops in each process. Defaults to $LOOPGROUP_LOOPS; else to 1 with the GIL on "
+        "or with several workers; else to the number of CPUs.",
+    },
+    "--app-per-loop": {
+        "is_flag": True,
+        "help": "Give each loop its own copy of the modules under --app-dir.",
+    },
+    "--max-connections": {"type": _COUNT, "help": "For all of a process's loops together."},
+    "--blocked-after": {
+        "type": _SECONDS,
+        "help": "Log the stack of code that holds a loop for this long.",
+    },
+    "--metrics-port": {"type": _PORT, "help": "Serve Prometheus metrics on this port."},
+    "--metrics-host": {"default": "127.0.0.1", "show_default": True, "help": "And on this host."},
 }
 
+# Where we check a range that uvicorn does not, take fractions of a second, or act differently.
+_AMENDED: dict[str, dict[str, object]] = {
+    "port": {"type": _PORT},
+    "fd": {"type": _WHOLE},
+    "backlog": {"type": _WHOLE, "help": "Defaults to the system's largest."},
+    "workers": {
+        "type": _COUNT,
+        "help": "Supervise this many processes. Defaults to $WEB_CONCURRENCY, if that is over 1.",
+    },
+    "loop": {"metavar": "[auto|asyncio]", "help": "Either way, the app runs on loopgroup's loops."},
+    "log_config": {"type": click.STRING, "metavar": "PATH"},
+    "limit_concurrency": {"type": _COUNT, "help": "Answer 503 past this many, on each loop."},
+    "limit_max_requests": {"type": _COUNT},
+    "ws_max_size": {"type": _COUNT},
+    "ws_ping_interval": {"type": _SECONDS},
+    "ws_ping_timeout": {"type": _SECONDS},
+    "timeout_keep_alive": {"type": _SECONDS},
+    "timeout_graceful_shutdown": {"type": _SECONDS},
+    "timeout_worker_healthcheck": {"type": _COUNT},
+}
+_PLACES = ("fd", "uds", "port")  # In uvicorn's order of preference.
 
-def add_to(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("app", metavar="module:app", help="imported from the current folder")
-    add("--app-dir", default=".", metavar="FOLDER", help="import from here instead")
-    add("--loops", **_COUNT, help="default: LOOPGROUP_LOOPS, or the CPUs (at most 2 with the GIL)")
-    add("--host", default="127.0.0.1", help="default: %(default)s")
-    where = parser.add_mutually_exclusive_group().add_argument
-    where("--port", type=_number(int, 0, 65535), help="default: 8000; 0 picks a free one")
-    where("--uds", metavar="PATH", help="listen on a Unix socket")
-    where("--fd", **_WHOLE, help="listen on an inherited socket")
-    add("--backlog", **_WHOLE, help="default: the system's largest")
-    add("--max-connections", **_COUNT, help="for all loops together")
-    add("--blocked-after", **_SECONDS, help="log the stack of code that holds a loop this long")
-    theirs = parser.add_argument_group("as in uvicorn")
-    for flag, settings in _UVICORN_FLAGS.items():
-        theirs.add_argument(flag, default=argparse.SUPPRESS, **settings)
+
+def _command() -> click.Command:
+    theirs = [copy.copy(parameter) for parameter in _uvicorn.command.params]
+    for parameter in theirs:
+        vars(parameter).update(_AMENDED.get(parameter.name or "", {}))
+    ours = [click.Option([flag], allow_from_autoenv=False, **_OURS[flag]) for flag in _OURS]
+    return click.Command(
+        "asgi",
+        params=[*ours, *theirs],
+        help="Serve the ASGI app APP, given as module:attribute. The flags from --host on are "
+        "uvicorn's, and so are their UVICORN_* environment variables.",
+        context_settings={
+            **_uvicorn.command.context_settings,
+            "help_option_names": ["-h", "--help"],
+        },
+    )
 
 
-def uvicorn_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    names = {s.get("dest", flag[2:].replace("-", "_")) for flag, s in _UVICORN_FLAGS.items()}
-    return {name: value for name, value in vars(arguments).items() if name in names}
+def parse(arguments: Sequence[str]) -> Flags:
+    """Exits, as argparse does, after showing the help or a mistake."""
+    try:
+        with _command().make_context("loopgroup asgi", list(arguments)) as context:
+            return _read(context)
+    except click.exceptions.Exit as done:
+        sys.exit(done.exit_code)
+    except click.ClickException as mistake:
+        mistake.show()
+        sys.exit(mistake.exit_code)
+
+
+def _read(context: click.Context) -> Flags:
+    ours = {field.name for field in fields(Flags)} & set(context.params)
+    source = context.get_parameter_source
+    given = {
+        name: value
+        for name, value in context.params.items()
+        if name not in ours and source(name) is not ParameterSource.DEFAULT
+    }
+    if (loop := given.pop("loop", "auto")) not in ("auto", "asyncio"):
+        raise click.UsageError(
+            f"--loop {loop} cannot apply, because the app runs on loopgroup's own loops: "
+            "leave out --loop and UVICORN_LOOP (the number of loops is --loops)"
+        )
+    if given.get("reload") and "limit_max_requests" in given:
+        raise click.UsageError(
+            "--limit-max-requests cannot apply with --reload, which starts a new process only "
+            "when a file changes: leave one of them out"
+        )
+    typed = [name for name in _PLACES if source(name) is ParameterSource.COMMANDLINE]
+    if len(typed) > 1:
+        raise click.UsageError(f"--{typed[0]} and --{typed[1]} both say where to listen: give one")
+    for name in [*typed, *(name for name in _PLACES if name in given and name not in typed)][1:]:
+        del given[name]
+    if "headers" in given:
+        given["headers"] = [(name, value.strip()) for name, value in given["headers"]]
+    return Flags(**{name: context.params[name] for name in ours}, uvicorn=given)

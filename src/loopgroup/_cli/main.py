@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from . import asgi_flags, demo
+from . import demo
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -14,17 +14,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=version("loopgroup"))
     commands = parser.add_subparsers(required=True, metavar="command")
-    showing = commands.add_parser("demo", help="serve, submit, schedule and cancel, and check it")
-    showing.set_defaults(run=lambda arguments: demo.run())
-    serving = commands.add_parser("asgi", help="serve an ASGI app on every loop of a group")
-    asgi_flags.add_to(serving)
-    serving.set_defaults(run=_serve_asgi)
-    arguments = parser.parse_args(argv)
-    status: int = arguments.run(arguments)
-    return status
+    commands.add_parser("demo", help="serve, submit, schedule and cancel, and check it")
+    commands.add_parser("asgi", help="serve an ASGI app, with uvicorn's flags")
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if arguments[:1] == ["asgi"]:  # uvicorn defines its flags for click, which parses them.
+        return _serve_asgi(arguments[1:])
+    parser.parse_args(arguments)
+    return demo.run()
 
 
-def _serve_asgi(arguments: argparse.Namespace) -> int:
+def _serve_asgi(arguments: Sequence[str]) -> int:
     try:
         from . import asgi  # Only now, because it needs an extra.
     except ModuleNotFoundError as missing:

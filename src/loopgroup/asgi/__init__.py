@@ -14,8 +14,9 @@ from anyio.abc import TaskStatus
 from .._group.group import EventLoopGroup
 from .._services.server import Server
 from . import _service, _uvicorn
+from ._once import once
 
-__all__ = ["serve"]
+__all__ = ["once", "serve"]
 
 
 async def serve(
@@ -50,5 +51,9 @@ async def serve(
         max_connections: Past this many on all loops together, a new one is closed at once.
         options: Those of `uvicorn.Config`. Logging is left alone unless they ask otherwise.
     """
-    endpoint = _service.Endpoint(host, port, uds, sock, tls, backlog, max_connections)
-    await _service.serve(_uvicorn.load(app, options), group, endpoint, task_status)
+    if not isinstance(group, EventLoopGroup):
+        raise TypeError(f"group must be an EventLoopGroup, not {type(group).__name__}")
+    socks = [] if sock is None else [sock]
+    endpoint = _service.Endpoint(host, port, uds, socks, tls, backlog, max_connections)
+    configs = [_uvicorn.load(app, options)] * len(group.loops)
+    await _service.AppService(configs, group, endpoint).serve(task_status.started)

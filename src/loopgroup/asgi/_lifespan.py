@@ -23,12 +23,19 @@ class Lifespan:
     def __init__(self, config: Config) -> None:
         self.state: dict[str, Any] = {}
         self._config = config
+        versions = {"version": config.asgi_version, "spec_version": "2.0"}
+        self._scope = {"type": "lifespan", "asgi": versions, "state": self.state}
         self._events: asyncio.Queue[dict[str, str]] = asyncio.Queue()
         self._task: asyncio.Task[None] | None = None
         self._phase = "startup"
         self._answered = asyncio.Event()
         self._refusal: str | None = None
         self._error: BaseException | None = None
+
+    @property
+    def app(self) -> object:
+        """The framework's app object, which puts itself in the scope from behind any middleware."""
+        return self._scope.get("app", self._config.app)
 
     async def start(self) -> None:
         if self._config.lifespan == "off":
@@ -59,10 +66,8 @@ class Lifespan:
         await self._answered.wait()
 
     async def _call_app(self) -> None:
-        versions = {"version": self._config.asgi_version, "spec_version": "2.0"}
-        scope = {"type": "lifespan", "asgi": versions, "state": self.state}
         try:
-            await self._config.loaded_app(scope, self._events.get, self._send)
+            await self._config.loaded_app(self._scope, self._events.get, self._send)
         except BaseException as error:  # sys.exit() is a common way to refuse to start.
             self._error = error
         finally:
@@ -86,6 +91,11 @@ class Lifespan:
             cause = self._refusal.strip() or "it gave no reason"
         else:
             return
+        if self._phase == "startup" and current_loop().index:
+            cause += (
+                " (it had started on the first loop: put what a process can do only once in "
+                "loopgroup.asgi.once(), or serve on one loop)"
+            )
         raise LifespanError(
             f"the app's lifespan {self._phase} failed on {current_loop().name}: "
             + " ".join(cause.split())

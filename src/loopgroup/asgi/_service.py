@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import os
 import socket
 import ssl
 import sys
 import sysconfig
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import anyio
-from anyio.abc import TaskStatus
 
 from .._channel import claims
 from .._channel.channel import Channel
@@ -26,6 +25,7 @@ from .._services import listeners
 from .._services.options import ServeOptions
 from .._services.server import Server
 from .._services.service import Service
+from ._app_state import AppStateWatch
 from ._uvicorn import Config
 from ._worker import Worker
 
@@ -39,13 +39,13 @@ class Endpoint:
     host: str | None
     port: int
     uds: str | os.PathLike[str] | None
-    sock: socket.socket | None
+    socks: Sequence[socket.socket]
     tls: ssl.SSLContext | None
     backlog: int | None
     max_connections: int | None
 
     def __post_init__(self) -> None:
-        if bool(self.port) + (self.uds is not None) + (self.sock is not None) > 1:
+        if bool(self.port) + (self.uds is not None) + bool(self.socks) > 1:
             raise ValueError("port, uds and sock each say where to listen: pass only one")
         if self.backlog is not None:
             require_count(self.backlog, "backlog", least=0)
@@ -53,8 +53,10 @@ class Endpoint:
             require_count(self.max_connections, "max_connections")
 
     async def listen(self, at_end: contextlib.ExitStack) -> list[socket.socket]:
-        if self.sock is not None:
-            socks = [self._adopt(self.sock)]
+        if self.socks:
+            socks = list(self.socks)
+            for sock in socks:
+                listeners.adopt(sock, self.backlog)
         elif self.uds is not None:
             sock, remove_file = listeners.listen_unix(os.fspath(self.uds), self.backlog, _UDS_MODE)
             at_end.callback(remove_file)
@@ -66,73 +68,74 @@ class Endpoint:
             at_end.enter_context(sock)
         return socks
 
-    def _adopt(self, sock: socket.socket) -> socket.socket:
-        claims.require_open_socket(sock)
-        address = sock.getsockname()
-        if sock.type != socket.SOCK_STREAM or not address or address[1:2] == (0,):
-            raise ValueError("the socket must be a stream socket that is bound to an address")
-        if self.backlog is not None or not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-            listeners.listen(sock, self.backlog)
-        return sock
 
+class AppService:
+    """An app on a group, with a loaded `Config` for each loop. The host's thread only."""
 
-async def serve(
-    config: Config, group: EventLoopGroup, endpoint: Endpoint, task_status: TaskStatus[Server]
-) -> None:
-    _check(config, group, endpoint)
-    workers: list[Worker] = []
+    def __init__(self, configs: Sequence[Config], group: EventLoopGroup, endpoint: Endpoint):
+        self._configs = configs
+        self._group = group
+        self._endpoint = endpoint
+        self._workers: list[Worker] = []  # The loops read it, once it is filled.
 
-    def create_protocol() -> asyncio.Protocol:
-        return workers[current_loop().index].protocols.create()
+    async def serve(self, on_started: Callable[[Server], object]) -> None:
+        group, workers = self._group, self._workers
+        _check(self._configs[0], group, self._endpoint)
+        options = ServeOptions(
+            protocol_factory=lambda: workers[current_loop().index].protocols.create(),
+            tls=self._endpoint.tls or self._configs[0].ssl,
+            max_connections=self._endpoint.max_connections,
+            on_error=_log_failure,
+        )
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        with contextlib.ExitStack() as at_end:
+            # Before the lifespans, so that a port in use costs no start-up.
+            socks = await self._endpoint.listen(at_end)
+            service = Service(socks, options, group.next, group.loops[0])
+            for config, loop in zip(self._configs, group.loops, strict=True):
+                workers.append(Worker(config, loop, service))
+            service.dependents += workers
+            try:
+                await self._run(service, on_started)
+            except BaseException:
+                for worker in workers:
+                    if worker.failure is not None:
+                        logger.error("%s", worker.failure, exc_info=worker.failure.__cause__)
+                raise
+        if failures := [worker.failure for worker in workers if worker.failure is not None]:
+            for other in failures[1:]:
+                failures[0].add_note(str(other))
+            raise failures[0]
 
-    tls = endpoint.tls or config.ssl
-    options = ServeOptions(
-        protocol_factory=create_protocol,
-        tls=tls,
-        max_connections=endpoint.max_connections,
-        on_error=_log_failure,
-    )
-    await anyio.lowlevel.checkpoint_if_cancelled()
-    with contextlib.ExitStack() as at_end:
-        # Before the lifespans, so that a port in use costs no start-up.
-        socks = await endpoint.listen(at_end)
-        service = Service(socks, options, group.next, group.loops[0])
-        workers += [Worker(config, loop, service) for loop in group.loops]
-        service.dependents += workers
-        try:
-            await _run(service, workers, group, task_status)
-        except BaseException:
-            for worker in workers:
-                if worker.failure is not None:
-                    logger.error("%s", worker.failure, exc_info=worker.failure.__cause__)
-            raise
-    if failures := [worker.failure for worker in workers if worker.failure is not None]:
-        for other in failures[1:]:
-            failures[0].add_note(str(other))
-        raise failures[0]
+    async def retire(self, within: float) -> None:
+        """Return when every HTTP connection has closed, which each does after its next response.
 
+        Closing an idle connection instead could fail a request that is on its way into it.
+        HTTP/2 clients are asked to leave at random times `within` so many seconds.
+        """
+        async with self._group.create_task_group() as tasks:
+            for worker in self._workers:
+                tasks.start_soon(worker.retire, within, loop=worker.loop)
 
-async def _run(
-    service: Service, workers: list[Worker], group: EventLoopGroup, task_status: TaskStatus[Server]
-) -> None:
-    failure = None
-    async with group.create_task_group() as tasks:
-        try:
-            # One at a time, because lifespans are written for a process of their own.
-            for worker in workers:
-                await tasks.start(worker.run, loop=worker.loop)
-            _warn_if_gil_came_back()
-            await service.serve(group.loops, lambda: task_status.started(Server(service)))
-        except Exception as error:
-            failure = error  # Kept from the task group, which would wrap it.
-            service.cut()
-    if failure is not None:
-        raise failure
+    async def _run(self, service: Service, on_started: Callable[[Server], object]) -> None:
+        failure = None
+        watch = AppStateWatch()
+        async with self._group.create_task_group() as tasks:
+            try:
+                # One at a time, because lifespans are written for a process of their own.
+                for worker in self._workers:
+                    watch.started(await tasks.start(worker.run, loop=worker.loop), worker.loop.name)
+                if len(self._workers) > 1:
+                    _warn_if_gil_came_back()
+                await service.serve(self._group.loops, lambda: on_started(Server(service)))
+            except Exception as error:
+                failure = error  # Kept from the task group, which would wrap it.
+                service.cut()
+        if failure is not None:
+            raise failure
 
 
 def _check(config: Config, group: EventLoopGroup, endpoint: Endpoint) -> None:
-    if not isinstance(group, EventLoopGroup):
-        raise TypeError(f"group must be an EventLoopGroup, not {type(group).__name__}")
     if thread_of(group.loops[0]).options.library != "asyncio":
         raise ValueError(
             'uvicorn runs apps on asyncio: open the group without library="trio" '

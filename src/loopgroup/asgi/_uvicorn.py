@@ -5,7 +5,10 @@ from __future__ import annotations
 import asyncio
 import copy
 import inspect
+import signal
+from collections.abc import Callable
 from email.utils import formatdate
+from types import FrameType
 from typing import Any
 
 try:
@@ -17,9 +20,13 @@ except ModuleNotFoundError as missing:
         "serving ASGI needs uvicorn: pip install 'loopgroup[asgi]'", name="uvicorn"
     ) from None
 
-from uvicorn.config import LOG_LEVELS, LOGGING_CONFIG
+import uvicorn
 from uvicorn.importer import ImportFromStringError, import_from_string
+from uvicorn.main import main
 from uvicorn.server import ServerState
+from uvicorn.supervisors import ChangeReload as ChangeReload
+
+command = main
 
 # Options that only uvicorn's own server acts on, by prefix, and what to do instead.
 _REFUSED = {
@@ -27,30 +34,45 @@ _REFUSED = {
     "fd": "pass sock=socket.socket(fileno=fd)",
     "limit_max_requests": "call Server.drain() when the process should end",
     "loop": "the app runs on the group's loops",
-    "reload": "develop under uvicorn itself",
+    "reload": "use the command, loopgroup asgi --reload",
     "timeout_lame_duck": "wait before calling Server.drain()",
     "timeout_notify": "use group.schedule_at_fixed_rate()",
     "timeout_worker_healthcheck": "give the group blocked_after",
-    "workers": "give the group that many loops",
+    "workers": "give the group that many loops, or use the command, loopgroup asgi --workers",
 }
 
 
-def load(app: Any, options: dict[str, Any]) -> Config:
-    """Import the app, and everything that serving it takes, before any loop needs it."""
+def load(app: object, options: dict[str, Any]) -> Config:
+    """What `serve()` makes of its arguments."""
     for name in options:
         for prefix, remedy in _REFUSED.items():
             if name.startswith(prefix):
                 raise TypeError(f"uvicorn's option {name} does not apply here: {remedy}")
         if name not in inspect.signature(Config).parameters:
             raise TypeError(f"{name} is an option of neither serve() nor uvicorn.Config")
-    options = {"log_config": None, **options}
-    config = Config(app, **options)
+    return with_app_loaded(configure(app, {"log_config": None, **options}))
+
+
+def configure(app: Any, options: dict[str, Any]) -> Config:
+    """This sets up logging and reads `env_file`, but imports nothing of the app's."""
+    try:
+        config = Config(app, **options)
+    except ModuleNotFoundError as missing:
+        if missing.name != "dotenv":
+            raise
+        raise ImportError("--env-file needs python-dotenv: pip install 'loopgroup[asgi]'") from None
     if config.is_ssl and not (config.ssl_certfile or config.ssl_context_factory):
         raise ValueError("a TLS key needs its certificate: give ssl_certfile as well")
+    return config
+
+
+def with_app_loaded(unloaded: Config) -> Config:
+    """A copy, for which the app and all that serving it takes have been imported."""
+    config = copy.copy(unloaded)
     # Config.load() would take these two steps too, but it exits the process if they fail.
-    config.app = _find(app)
+    config.app = find(config.app)
     if config.factory:
-        config.app, config.factory = config.app(), False
+        config.app, config.factory = call_factory(config.app), False
     if not callable(config.app):
         raise TypeError(f"the app must be an ASGI callable, not {type(config.app).__name__}")
     try:
@@ -62,24 +84,50 @@ def load(app: Any, options: dict[str, Any]) -> Config:
     return config
 
 
-def _find(app: Any) -> Any:
+def call_factory(factory: Any) -> Any:
+    """A function of its own, by which a traceback shows that the fault is the app's."""
+    return factory()
+
+
+def find(app: object) -> Any:
     try:
         return import_from_string(app)
     except (ImportFromStringError, ModuleNotFoundError) as error:
+        if isinstance(error, ModuleNotFoundError) and not str(app).startswith(f"{error.name}."):
+            raise  # The app was found, and imports something that is missing.
         raise ImportError(
             f"cannot load {app!r}: {str(error).rstrip('.')}; "
             "name the app as module:attribute, and check that the module can be imported"
         ) from error
 
 
-def console_logging(level: str) -> dict[str, Any]:
-    """uvicorn's usual `log_config`, with our logger beside its own."""
-    settings = copy.deepcopy(LOGGING_CONFIG)
-    settings["loggers"]["loopgroup"] = {
-        **settings["loggers"]["uvicorn"],
-        "level": LOG_LEVELS[level],
-    }
-    return settings
+def with_middleware(loaded: Config, wrap: Callable[[Any], object]) -> Config:
+    """A copy, whose protocols call `wrap(app)` instead of the app."""
+    config = copy.copy(loaded)
+    config.loaded_app = wrap(loaded.loaded_app)
+    return config
+
+
+class ExitNotice(uvicorn.Server):
+    """Never run. Its `on_signal` is to be the handler of SIGTERM and SIGINT.
+
+    Libraries with endless responses, such as sse-starlette, learn that they should end them by
+    patching `Server.handle_exit`, or by reading `should_exit` from the owner of that handler.
+    """
+
+    def __init__(self, config: Config, forward: Callable[[int], None]) -> None:
+        super().__init__(config)
+        self._forward = forward
+
+    def on_signal(self, number: int, frame: FrameType | None) -> None:
+        self._forward(number)
+        if number in (signal.SIGINT, signal.SIGTERM):
+            self.handle_exit(number, frame)
+
+    def announce(self) -> None:
+        """Tell them of a drain that no signal began."""
+        if not self.should_exit:
+            self.handle_exit(signal.SIGTERM, None)
 
 
 class Protocols:
@@ -106,19 +154,33 @@ class Protocols:
         date = [(b"date", formatdate(usegmt=True).encode())] if self._config.date_header else []
         self._state.default_headers = date + self._config.encoded_headers
 
+    def retire(self, within: float) -> None:
+        """Have each HTTP connection, and any new one, close after its next response."""
+        self._state.lame_duck = True
+        for connection in list(self._state.connections):
+            connection.retire(within=within)
+
+    def has_http_connections(self) -> bool:
+        return not all(map(self._is_websocket, self._state.connections))
+
     def dismiss(self) -> None:
         """Close idle connections and WebSockets, and have the rest close after their response.
 
         One that has yet to send its first request is spared until the next call. That
-        request is probably on its way, and clients do not retry on a new connection.
+        request is probably on its way, and clients do not retry on a new connection. So is
+        one that speaks HTTP/2, or may yet, whose client is told to open no more streams.
         """
         self._state.lame_duck = True  # Connections made from now on serve one request.
         for connection in self._state.connections - self._dismissed:
             if connection.transport.is_closing():
                 continue
-            if getattr(connection, "cycle", True) is None and connection not in self._spared:
+            is_new = not self._is_websocket(connection) and not getattr(connection, "cycle", None)
+            if is_new and connection not in self._spared:
                 self._spared.add(connection)
                 connection.retire(within=0)
             else:
                 self._dismissed.add(connection)
                 connection.shutdown()
+
+    def _is_websocket(self, connection: object) -> bool:
+        return type(connection) is self._config.ws_protocol_class

@@ -12,10 +12,12 @@ from .._errors import logger
 from .._loop.event_loop import EventLoop, thread_of
 from .._services.service import Service
 from .._turn.executor import turn_of
+from ._hop import from_any_loop
 from ._lifespan import Lifespan, LifespanError
-from ._uvicorn import Config, Protocols
+from ._uvicorn import Config, Protocols, with_middleware
 
 _TICK = 0.5  # Also how long a drain waits for a new connection's first request.
+_POLL = 0.02  # uvicorn does not say when a connection ends.
 
 
 class Worker:
@@ -29,7 +31,8 @@ class Worker:
         self.failure: LifespanError | None = None  # The host reads it once run() has ended.
         self._config = config
         self._lifespan = Lifespan(config)
-        self.protocols = Protocols(config, self._lifespan.state)
+        hopping = with_middleware(config, lambda app: from_any_loop(app, loop))
+        self.protocols = Protocols(hopping, self._lifespan.state)
         self._ticker: asyncio.TimerHandle | None = None
         self._drain_limit: asyncio.TimerHandle | None = None
         self._is_draining = False
@@ -41,18 +44,20 @@ class Worker:
     def cut(self) -> None:
         turn_of(self.loop).jobs.post(self._was_cut.set)
 
-    async def run(
-        self,
-        *,
-        task_status: TaskStatus[None],
-    ) -> None:
+    async def retire(self, within: float) -> None:
+        """Have HTTP connections close after their next response, and wait until all have."""
+        self.protocols.retire(within)
+        while self.protocols.has_http_connections():
+            await anyio.sleep(_POLL)
+
+    async def run(self, *, task_status: TaskStatus[object]) -> None:
         """It is a job throughout, so a closing group waits for requests and the lifespan."""
         has_started = False
         try:
             await self._lifespan.start()
             has_started = True
             self._tick()
-            task_status.started()
+            task_status.started(self._lifespan.app)
             await self._service.ended.wait()
             await self._let_requests_finish()
         except anyio.get_cancelled_exc_class():
@@ -98,6 +103,10 @@ class Worker:
             async def watch() -> None:
                 while self.protocols.tasks:
                     await asyncio.wait(self.protocols.tasks)
+                self._note_requests_ended()
+                # Another loop's requests may be using what this loop's lifespan holds.
+                for worker in self._service.dependents:
+                    await worker.drained.wait()
                 race.cancel_scope.cancel()
 
             race.start_soon(watch)

@@ -1,0 +1,276 @@
+"""One process that serves the app until it is signalled, or told by its supervisor.
+
+The group's host has a thread of its own. That leaves the main thread to a lone loop, where the
+app can handle signals as under uvicorn, and lets the host act while any loop is blocked.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import enum
+import functools
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from typing import Protocol
+
+import anyio
+import outcome
+from anyio.abc import TaskGroup
+
+from .._errors import logger
+from .._group.group import EventLoopGroup
+from .._group.sizing import default_loop_count, gil_is_on
+from .._interrupts import longest_wait
+from .._loop.borrowed import BorrowedThread
+from .._loop.event_loop import EventLoop, thread_of
+from .._services.server import Server
+from ..asgi import _uvicorn
+from ..asgi._copies import AppModules, is_copied
+from ..asgi._service import AppService, Endpoint
+from ..asgi._uvicorn import Config
+from . import loading, logs
+from .asgi_flags import Flags
+from .link import Order
+from .request_limit import RequestLimit
+from .signals import SignalRelay, unclaimed
+
+_LAST_CHANCE = 1.0  # Seconds that clean-up gets after a second signal.
+_AFTER_CRASH = 3.0  # And after a loop has crashed.
+_STRAY_THREADS = 2.0  # Seconds that the app's threads get once it has shut down.
+
+
+class Role(Protocol):
+    """What depends on whether a process has a parent, and of which kind. The host calls it."""
+
+    retiring_time: float
+    """The most seconds that open connections get to move to another process."""
+
+    exposes_metrics: bool
+
+    def follow_parent(self, obey: Callable[[Order], None], collect: Callable[[], object]) -> None:
+        """Start to take the parent's orders, and to give it metrics. From the main thread."""
+
+    def order_for(self, number: signal.Signals, earlier: list[signal.Signals]) -> Order:
+        """What SIGINT, SIGTERM or SIGHUP means, after the earlier ones."""
+
+    def started(self, server: Server, loops: int) -> None: ...
+
+    def leaving(self) -> None: ...
+
+
+class _Stage(enum.Enum):
+    IMPORTING = "no cancellation reaches it"
+    STARTING = "in the lifespans"
+    SERVING = "accepting connections"
+    LEAVING = "retiring or draining"
+
+
+def count_loops(flags: Flags, processes: int) -> int:
+    if flags.loops is not None:
+        return flags.loops
+    is_set = os.environ.get("LOOPGROUP_LOOPS", "").strip()
+    return default_loop_count() if is_set or (processes == 1 and not gil_is_on()) else 1
+
+
+class Process:
+    """Made and run on the main thread. The rest is the host's, but any thread may give orders."""
+
+    _service: AppService
+    _server: Server
+
+    def __init__(
+        self, flags: Flags, config: Config, endpoint: Endpoint, loops: int, role: Role
+    ) -> None:
+        self._flags = flags
+        self._endpoint = endpoint
+        self._role = role
+        # An app that loops share belongs to none of them.
+        is_shared = loops > 1 and not flags.app_per_loop
+        self._config = _uvicorn.with_app_loaded(config) if is_shared else config
+        self._main_thread = BorrowedThread() if loops == 1 else None
+        self._group = EventLoopGroup(
+            loops,
+            blocked_after=flags.blocked_after,
+            thread_factory=self._main_thread.lend if self._main_thread else None,
+        )
+        self._host = asyncio.SelectorEventLoop()
+        self._orders: asyncio.Queue[Order] = asyncio.Queue()
+        self._relay = SignalRelay(self._host, self._on_signal)
+        self._notice = _uvicorn.ExitNotice(config, self._relay.forward)
+        self._signals: list[signal.Signals] = []
+        self._stage = _Stage.IMPORTING
+        self._status = 0
+        self._crashed = threading.Event()
+
+    def _order(self, order: Order) -> None:
+        with contextlib.suppress(RuntimeError):  # The host has ended.
+            self._host.call_soon_threadsafe(self._orders.put_nowait, order)
+
+    def run(self) -> int:
+        with contextlib.closing(self._host), contextlib.ExitStack() as at_end:
+            at_end.callback(self._group.shutdown)
+            if self._flags.metrics_port is None:
+                self._role.follow_parent(self._order, list)
+                return self._run(lambda server: None)
+            from . import metrics  # It needs an extra.
+
+            ours = metrics.ProcessMetrics(self._group)
+            if self._role.exposes_metrics:
+                where = self._flags.metrics_host, self._flags.metrics_port
+                at_end.enter_context(metrics.exposed(ours.collect, *where))
+            self._role.follow_parent(self._order, ours.collect)
+            return self._run(ours.add_server)
+
+    def _run(self, on_started: Callable[[Server], None]) -> int:
+        ending: list[outcome.Outcome[None]] = []  # The host's, until it is joined.
+
+        def host() -> None:
+            with asyncio.Runner(loop_factory=lambda: self._host) as runner:
+                ending.append(runner.run(self._serve_and_obey(on_started)))
+
+        in_our_context = functools.partial(contextvars.copy_context().run, host)
+        thread = threading.Thread(target=in_our_context, name="loopgroup-host", daemon=True)
+        numbers = [signal.SIGINT, signal.SIGTERM, *unclaimed(signal.SIGHUP, signal.SIGUSR1)]
+        with self._relay.installed(numbers, self._notice.on_signal):
+            self._group.loops[0].execute(int)  # A loop's first job is what makes it take a thread.
+            thread.start()
+            if self._main_thread is not None:
+                self._main_thread.run()
+            while thread.is_alive():
+                thread.join(longest_wait())
+        if self._stage is _Stage.LEAVING:
+            is_clean = isinstance(ending[0], outcome.Value)
+            _after(_STRAY_THREADS, _abandon_threads, self._status if is_clean else 1)
+        if self._crashed.is_set():
+            return 1  # The loop has logged why.
+        ending[0].unwrap()
+        logger.info("process %d stopped", os.getpid())
+        return self._status
+
+    # ---- Serving ----
+
+    async def _serve_and_obey(self, on_started: Callable[[Server], None]) -> outcome.Outcome[None]:
+        serving = anyio.CancelScope()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._obey, serving, tasks)
+            # Kept from the task group, which would wrap a failure.
+            ending = await outcome.acapture(self._serve, serving, on_started)
+            tasks.cancel_scope.cancel()
+        return ending
+
+    async def _serve(
+        self, serving: anyio.CancelScope, on_started: Callable[[Server], None]
+    ) -> None:
+        def started(server: Server) -> None:
+            self._server, self._stage = server, _Stage.SERVING
+            logs.follow_uvicorn()
+            on_started(server)
+            self._role.started(server, len(self._group.loops))
+
+        with contextlib.ExitStack() as at_end:
+            async with self._group:
+                for loop in self._group.loops:
+                    thread_of(loop).when_closing(functools.partial(self._exit_if_crashed, loop))
+                with serving:
+                    configs = self._with_request_limit(await self._load(at_end))
+                    logs.follow_uvicorn()
+                    self._stage = _Stage.STARTING
+                    self._service = AppService(configs, self._group, self._endpoint)
+                    await self._service.serve(started)
+
+    async def _load(self, at_end: contextlib.ExitStack) -> list[Config]:
+        loops = self._group.loops
+        if self._config.loaded:
+            return [self._config] * len(loops)
+        if len(loops) > 1:
+            at_end.enter_context(AppModules(self._flags.app_dir).installed())
+        configs = await loading.load_on_each(loops, self._config)
+        if len(loops) > 1 and not is_copied(module := self._flags.app.partition(":")[0]):
+            logger.warning(
+                "the loops share %s, because --app-per-loop copies only the Python modules under "
+                "--app-dir (%s), outside any site-packages",
+                module,
+                os.path.abspath(self._flags.app_dir),
+            )
+        return configs
+
+    def _with_request_limit(self, configs: list[Config]) -> list[Config]:
+        if (most := self._notice.limit_max_requests) is None:  # With this process's jitter.
+            return configs
+
+        def leave() -> None:
+            logger.info("process %d has reached its limit of %d requests", os.getpid(), most)
+            self._order(Order.RETIRE)
+
+        limit = RequestLimit(most, leave)
+        return [_uvicorn.with_middleware(config, limit.counting) for config in configs]
+
+    # ---- Ending ----
+
+    def _on_signal(self, number: signal.Signals) -> None:
+        if number is signal.SIGUSR1:
+            return self._orders.put_nowait(Order.DUMP)
+        self._orders.put_nowait(self._role.order_for(number, self._signals))
+        self._signals.append(number)
+
+    async def _obey(self, serving: anyio.CancelScope, tasks: TaskGroup) -> None:
+        retiring = anyio.CancelScope()
+        while True:
+            order = await self._orders.get()
+            if order is Order.DUMP:
+                level = max(logging.INFO, logger.getEffectiveLevel())  # It was asked for.
+                dump = self._group.dump_tasks()  # type: ignore[attr-defined, unused-ignore]
+                logger.log(level, "tasks of process %d:\n%s", os.getpid(), dump)
+            elif order is Order.STOP or self._stage is _Stage.IMPORTING:
+                self._status = 128 + self._signals[-1] if self._signals else 1
+                serving.cancel()
+                # Cancellation does not reach code that blocks a loop or a worker thread.
+                _after(_LAST_CHANCE, os._exit, self._status)
+            elif self._stage is _Stage.STARTING:
+                serving.cancel()
+            elif self._stage is _Stage.SERVING:
+                self._stage = _Stage.LEAVING
+                tasks.start_soon(self._leave, order, retiring)
+            elif order is Order.DRAIN:
+                retiring.cancel()
+
+    async def _leave(self, order: Order, retiring: anyio.CancelScope) -> None:
+        self._role.leaving()
+        if order is Order.RETIRE and (seconds := self._role.retiring_time):
+            self._server.stop_accepting()
+            with retiring, anyio.move_on_after(seconds):
+                await self._service.retire(seconds / 2)
+        elif seconds := self._config.timeout_lame_duck:
+            with anyio.move_on_after(seconds):
+                await self._service.retire(seconds / 2)
+                await anyio.sleep_forever()
+        self._notice.announce()
+        await self._server.drain()
+
+    def _exit_if_crashed(self, loop: EventLoop) -> None:
+        """On any thread. The service ends by itself, but its clean-up may not."""
+        if thread_of(loop).jobs.lifecycle.crash is not None:
+            logger.error("process %d is ending, because %s crashed", os.getpid(), loop.name)
+            self._crashed.set()
+            _after(_AFTER_CRASH, os._exit, 1)
+
+
+def _after(seconds: float, end: Callable[[int], object], status: int) -> None:
+    last_resort = threading.Timer(seconds, end, [status])
+    last_resort.daemon = True
+    last_resort.start()
+
+
+def _abandon_threads(status: int) -> None:
+    """Python would wait for them for ever. uvicorn does not, as it dies of its signal."""
+    awaited = {each for each in threading.enumerate() if not each.daemon}
+    if names := sorted(each.name for each in awaited - {threading.main_thread()}):
+        logger.warning("exiting without waiting for the app's threads: %s", ", ".join(names))
+        sys.stdout.flush()
+        os._exit(status)

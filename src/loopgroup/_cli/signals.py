@@ -1,0 +1,69 @@
+"""Hearing signals in a process whose main thread may belong to the app."""
+
+import asyncio
+import collections
+import contextlib
+import signal
+import socket
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+
+Handler = Callable[[int, FrameType | None], object]
+
+
+@contextlib.contextmanager
+def handling(numbers: Iterable[signal.Signals], handler: Handler) -> Iterator[None]:
+    """From the main thread."""
+    with contextlib.ExitStack() as restore:
+        for number in numbers:
+            restore.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
+def unclaimed(*numbers: signal.Signals) -> list[signal.Signals]:
+    """Those that the app has no handler for, and that nohup has not had ignored."""
+    return [number for number in numbers if signal.getsignal(number) is signal.SIG_DFL]
+
+
+class SignalRelay:
+    """Calls `on_signal` on the thread of `loop`, once for each signal.
+
+    A signal comes by two routes, and the first counts. Python's handler does not run while the
+    main thread is blocked in C, and the wake-up descriptor is lost if the app calls
+    `add_signal_handler()`.
+    """
+
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, on_signal: Callable[[signal.Signals], None]
+    ) -> None:
+        self._loop = loop
+        self._on_signal = on_signal
+        # The loop's thread only: how many more came by the handler than by the descriptor.
+        self._lead: collections.Counter[int] = collections.Counter()
+
+    @contextlib.contextmanager
+    def installed(self, numbers: Iterable[signal.Signals], handler: Handler) -> Iterator[None]:
+        """From the main thread, while the loop does not run. `handler` must call `forward()`."""
+        reader, writer = socket.socketpair()
+        with reader, writer, handling(numbers, handler):
+            writer.setblocking(False)
+            self._loop.add_reader(reader, self._read, reader, handler)
+            previous = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+            try:
+                yield
+            finally:
+                signal.set_wakeup_fd(previous)
+
+    def forward(self, number: int) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed: the process is ending.
+            self._loop.call_soon_threadsafe(self._count, number, 1)
+
+    def _read(self, reader: socket.socket, handler: Handler) -> None:
+        for number in reader.recv(256):
+            if signal.getsignal(number) == handler:
+                self._count(number, -1)
+
+    def _count(self, number: int, route: int) -> None:
+        self._lead[number] += route
+        if self._lead[number] * route > 0:
+            self._on_signal(signal.Signals(number))
