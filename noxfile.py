@@ -144,6 +144,13 @@ def libraries(session):
     session.run("pytest", "-q", "compat/libraries", *session.posargs)
 
 
+@nox.session
+def apps(session):
+    """FastAPI, Django, Litestar and sse-starlette in each mode. Needs PostgreSQL and Redis."""
+    install(session, *requirements("apps"))
+    session.run("pytest", "-q", "-n", "2", "compat/apps", *session.posargs)
+
+
 @nox.session(python=["3.14t", "3.15"])
 def soak(session):
     """10,000 disturbed connections for 30 seconds, or `-- --seconds 600`."""
