@@ -29,7 +29,9 @@ def client_context():
 
 
 def dial(port):
-    return socket.create_connection(("127.0.0.1", port), BACKSTOP)
+    sock = socket.create_connection(("127.0.0.1", port), BACKSTOP)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # So that pieces stay apart.
+    return sock
 
 
 def read_to_eof(sock):
