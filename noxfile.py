@@ -101,7 +101,7 @@ def sanitizers(session):
         "ASAN_OPTIONS": "detect_leaks=0:quarantine_size_mb=4",
     }
     folders = ["tests/executor", "tests/channels", "tests/backend", "tests/test_native.py"]
-    skipped = "--ignore=tests/executor/test_process.py"
+    skipped = "--ignore-glob=*/test_process*.py"
     run_tests(session, *folders, skipped, hosts=["asyncio"], selectors=["epoll"], env=environment)
 
 

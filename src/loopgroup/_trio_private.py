@@ -1,4 +1,4 @@
-"""Every private name of trio's that loopgroup relies on."""
+"""The private names of trio's that driving a guest relies on. _turn/trio_guard.py has the rest."""
 
 from collections.abc import Callable
 from typing import Any

@@ -18,7 +18,7 @@ import trio
 
 from .._channel.channel import Channel
 from .._channel.streams import ByteStream, MessageStream
-from .._interrupts import interruptibly, protected
+from .._interrupts import protected
 from .._turn.job import Job, Stage, name_of_task
 from .dump import LoopRecord, TaskDump, TaskRecord
 from .thread import LoopThread
@@ -62,11 +62,11 @@ def _ask(loop: LoopThread) -> concurrent.futures.Future[list[TaskRecord]]:
 def _answer(
     loop: LoopThread, reply: concurrent.futures.Future[list[TaskRecord]], deadline: float
 ) -> LoopRecord:
-    interruptibly(concurrent.futures.wait, [reply], max(deadline - monotonic(), 0))
+    concurrent.futures.wait([reply], max(deadline - monotonic(), 0))
     is_blocked = reply.cancel()
     return LoopRecord(
         name=loop.name,
-        tasks=tuple(running_jobs(loop) if is_blocked else interruptibly(reply.result)),
+        tasks=tuple(running_jobs(loop) if is_blocked else reply.result()),
         queued_jobs=loop.jobs.pending,
         blocked_at=loop.stack() if is_blocked else None,
     )

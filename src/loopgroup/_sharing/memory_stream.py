@@ -20,10 +20,23 @@ T_co = TypeVar("T_co", covariant=True)
 T_contra = TypeVar("T_contra", contravariant=True)
 
 
+class _LeakWarning:
+    """A stream has no finalizer of its own, because a Ctrl-C that lands in one is lost."""
+
+    def __init__(self, stream: object, end: End) -> None:
+        self._message = f"Unclosed <{type(stream).__name__} at {id(stream):x}>"
+        self._end = end
+
+    def __del__(self) -> None:
+        if not self._end.is_closed:
+            warnings.warn(self._message, ResourceWarning, stacklevel=1)
+
+
 class _Stream:
     def __init__(self, buffer: Buffer, end: End) -> None:
         self._buffer = buffer
         self._end = end
+        self._leak_warning: _LeakWarning | None = _LeakWarning(self, end)
 
     @protected
     def clone(self) -> Self:
@@ -34,6 +47,7 @@ class _Stream:
     def close(self) -> None:
         """Close this handle. Tasks that wait on it get `anyio.ClosedResourceError`."""
         self._buffer.close_end(self._end)
+        self._leak_warning = None
 
     async def aclose(self) -> None:
         self.close()
@@ -47,11 +61,6 @@ class _Stream:
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
-
-    def __del__(self) -> None:
-        if not self._end.is_closed:
-            message = f"Unclosed <{type(self).__name__} at {id(self):x}>"
-            warnings.warn(message, ResourceWarning, stacklevel=1, source=self)
 
 
 class MemoryObjectSendStream(_Stream, ObjectSendStream[T_contra]):
@@ -138,11 +147,15 @@ class create_memory_object_stream(
         if item_type is not None:
             message = "The item_type argument has been replaced by create_memory_object_stream[T]"
             warnings.warn(message, DeprecationWarning, stacklevel=2)
-        buffer = Buffer(max_buffer_size)
-        return (
-            MemoryObjectSendStream(buffer, buffer.open_end(True, None)),
-            MemoryObjectReceiveStream(buffer, buffer.open_end(False, None)),
-        )
+        return _open_ends(Buffer(max_buffer_size))
+
+
+@protected
+def _open_ends(buffer: Buffer) -> tuple[MemoryObjectSendStream[T], MemoryObjectReceiveStream[T]]:
+    return (
+        MemoryObjectSendStream(buffer, buffer.open_end(True, None)),
+        MemoryObjectReceiveStream(buffer, buffer.open_end(False, None)),
+    )
 
 
 @protected
