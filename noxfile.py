@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -13,6 +14,7 @@ nox.options.sessions = ["lint", "tests"]
 nox.options.error_on_missing_interpreters = True
 nox.options.download_python = "never"
 
+RELEASED = "6c265fd"
 PYTHONS = ["3.11", "3.12", "3.13", "3.14", "3.14t", "3.15"]
 HOSTS = ["asyncio", "trio"]
 SELECTORS = ["epoll", "portable"] if sys.platform == "linux" else ["portable"]
@@ -44,6 +46,10 @@ def install(session, *others):
     session.install(str(build(session)[0]), *others)
 
 
+def has_commit(name):
+    return not subprocess.run(["git", "cat-file", "-e", name], capture_output=True).returncode
+
+
 def run_tests(session, *arguments, hosts=HOSTS, selectors=SELECTORS, **options):
     matrix = [f"--host={host}" for host in hosts] + [f"--selector={name}" for name in selectors]
     session.run("pytest", "-q", "-n", "auto", *matrix, *(session.posargs or arguments), **options)
@@ -56,6 +62,32 @@ def lint(session):
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
+
+
+@nox.session
+def api(session):
+    """Nothing that the last release exported has gone or changed. Needs the git history."""
+    if not has_commit(RELEASED):
+        session.run("git", "fetch", "--unshallow", external=True, success_codes=range(256))
+    if not has_commit(RELEASED):
+        session.skip(f"this copy lacks commit {RELEASED}: run it in a full clone")
+    session.install("griffe")
+    session.run("python", "lint/public_api.py", RELEASED)
+
+
+@nox.session
+def coverage(session):
+    """Branch coverage of the source, interpreted, with the tests' subprocesses."""
+    interpreted = {"LOOPGROUP_INTERPRETED": "1"}
+    session.install("-e", ".", "coverage>=7.10", *requirements("test"), env=interpreted)
+    data = {"COVERAGE_FILE": str(Path(session.create_tmp(), "coverage").absolute())}
+    session.run("coverage", "erase", env=data)
+    try:
+        command = ["coverage", "run", "-m", "pytest", "-q", "-n", "auto"]
+        session.run(*command, *session.posargs, env=data)
+    finally:
+        session.run("coverage", "combine", "-q", env=data)
+        session.run("coverage", "report", env=data)
 
 
 @nox.session
@@ -85,7 +117,7 @@ def oldest(session):
     wheel, _ = build(session, "interpreted", LOOPGROUP_INTERPRETED="1")
     pins = [each.replace(">=", "==") for each in PROJECT["project"]["dependencies"]]
     session.install(str(wheel), *pins, *requirements("test"))
-    run_tests(session, "tests/executor", "tests/channels", "tests/backend")
+    run_tests(session, "tests/executor", "tests/channels", "tests/backend", "tests/sharing")
 
 
 @nox.session
@@ -125,9 +157,10 @@ def packaging(session):
 
 @nox.session
 def anyio_suite(session):
-    """anyio's own tests pass on our loop wherever they pass on the stock one."""
+    """anyio's own tests pass on our loop wherever they do on the stock one, and on our streams."""
     install(session, *requirements("anyio-suite"))
     session.run("python", "compat/anyio_suite.py", *session.posargs)
+    session.run("python", "compat/memory_streams.py")
 
 
 @nox.session

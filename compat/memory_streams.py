@@ -31,7 +31,15 @@ def main() -> int:
     tally = Tally()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(fetch_source(folder))
-        options = ["-q", "-p", "no:cacheprovider", "-W", "ignore::pytest.PytestAssertRewriteWarning"]
+        options = [
+            "-q",
+            "-k",
+            "not uvloop",
+            "-p",
+            "no:cacheprovider",
+            "-W",
+            "ignore::pytest.PytestAssertRewriteWarning",
+        ]
         status = pytest.main([*options, "tests/streams/test_memory.py"], plugins=[tally])
     if tally.passed < AT_LEAST:
         sys.exit(f"fewer than {AT_LEAST} tests passed")

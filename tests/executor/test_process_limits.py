@@ -85,6 +85,20 @@ with loopgroup.EventLoopGroup(1, library="trio", max_sleep=None) as group:
     assert run(SHORTAGES + program) == ["failed", "None True"]
 
 
+def test_a_trio_guest_outlives_a_shortage_of_threads():
+    program = """
+import trio
+with loopgroup.EventLoopGroup(1, library="trio", max_sleep=None, shutdown_timeout=1) as group:
+    group.submit(trio.sleep, 0.01).result()
+    signal.alarm(10)
+    with no_threads():
+        first = group.submit(trio.to_thread.run_sync, time.sleep, 0.01)
+        print(type(first.exception()).__name__)
+    print(group.submit(trio.sleep, 0.01).result())
+"""
+    assert run(SHORTAGES + program) == ["RuntimeError", "None"]
+
+
 def test_a_trio_guest_that_fails_in_its_tick_crashes_the_loop():
     program = """
 import logging, trio
@@ -159,7 +173,7 @@ if os.fork() == 0:
     signal.alarm(10)
     ours, theirs = socket.socketpair()
     with loopgroup.EventLoopGroup(1) as group:
-        group.submit(group.register, ours).result()
+        anyio.run(group.register, ours)
     os._exit(0)
 print(len(locks) > 0, os.wait()[1])
 """

@@ -70,6 +70,8 @@ class Future(concurrent.futures.Future[T]):
     # "running" to "cancelled". Its state changes once, after its result, so looking takes
     # no lock: one that a Ctrl-C could leave held, or that fork() could have caught held.
 
+    _state: str
+
     def __init__(self, source: Source) -> None:
         super().__init__()
         self._source = source

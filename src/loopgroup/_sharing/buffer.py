@@ -72,7 +72,7 @@ class Buffer:
             self._open_receivers += not sends
         return End(sends)
 
-    def close_end(self, end: End) -> None:
+    def close_end(self, end: End, task_thread: int) -> None:
         with self._lock:
             if end.is_closed:
                 return
@@ -83,12 +83,12 @@ class Buffer:
                 line = self._line_of(end)
                 for request in _pop_all(line):
                     if request.end is end:
-                        request.wake()
+                        request.wake_from(task_thread)
                     else:
                         line.append(request)
             if not self._open_receivers:
-                self._senders.unpark_all()
-            self._end_if_spent()
+                self._senders.unpark_all(task_thread)
+            self._end_if_spent(task_thread)
 
     def put(self, end: End, item: Any, task_thread: int) -> Request | None:
         """Return a request to wait on if there is no room. Only a task can wait."""
@@ -135,7 +135,7 @@ class Buffer:
             elif not request.end.sends:
                 self._reserved -= 1
                 request.item = self._items.popleft()
-                self._end_if_spent()
+                self._end_if_spent(0)
             return request.is_served
 
     def give_up_receiving(self, request: Request) -> None:
@@ -175,9 +175,9 @@ class Buffer:
         self._line_of(end).append(request)
         return request
 
-    def _end_if_spent(self) -> None:
+    def _end_if_spent(self, task_thread: int) -> None:
         if not self._open_senders and not self._items:
-            self._receivers.unpark_all()
+            self._receivers.unpark_all(task_thread)
 
 
 def _pop_all(line: ParkingLot) -> list[Request]:

@@ -11,7 +11,7 @@ from anyio.abc import ObjectReceiveStream, ObjectSendStream
 from anyio.streams.memory import MemoryObjectStreamStatistics
 
 from .._bridge.cancellation import INTERRUPTIONS, arm_again, cancel_requests, one_time_part
-from .._bridge.waiter import checkpoint
+from .._bridge.waiter import checkpoint, running_task
 from .._interrupts import protected
 from .buffer import Buffer, End, Request
 
@@ -46,7 +46,7 @@ class _Stream:
     @protected
     def close(self) -> None:
         """Close this handle. Tasks that wait on it get `anyio.ClosedResourceError`."""
-        self._buffer.close_end(self._end)
+        self._buffer.close_end(self._end, 0 if running_task() is None else get_ident())
         self._leak_warning = None
 
     async def aclose(self) -> None:

@@ -1,0 +1,84 @@
+"""Items from one loop to another, through our memory object stream or a peer's queue.
+
+Run as `queues.py LIBRARY SIZE`, it answers as common.answer().
+"""
+
+import sys
+import time
+
+import aiologic
+import anyio
+import culsans
+import psutil
+from common import answer
+
+import loopgroup
+
+
+def open_queue(library, size):
+    if library == "loopgroup":
+        send, receive = loopgroup.create_memory_object_stream(size)
+        return send.send, receive.receive
+    if library == "aiologic":
+        queue = aiologic.Queue(size)
+        return queue.async_put, queue.async_get
+    queue = culsans.Queue(size).async_q
+    return queue.put, queue.get
+
+
+async def produce(put, seconds):
+    count, deadline = 0, time.perf_counter() + seconds
+    while time.perf_counter() < deadline:
+        for number in range(count, count + 100):
+            await put(number)
+        count += 100
+    await put(None)
+    return count
+
+
+async def consume(get):
+    count = 0
+    while (number := await get()) is not None:
+        assert number == count
+        count += 1
+    return count
+
+
+async def flood(put):
+    while True:
+        await put(bytes(bytearray(65536)))
+
+
+async def lag(get, seconds):
+    """Return how much the process grew while this took an item each millisecond."""
+    await anyio.sleep(0.1)
+    before = psutil.Process().memory_info().rss
+    with anyio.move_on_after(seconds):
+        while True:
+            await get()
+            await anyio.sleep(0.001)
+    return (psutil.Process().memory_info().rss - before) / 2**20
+
+
+def main(library, size, load="fast"):
+    put, get = open_queue(library, int(size))
+    with loopgroup.EventLoopGroup(2) as group:
+        sender, receiver = group.loops
+
+        def rate(seconds):
+            began = time.perf_counter()
+            sent = sender.submit(produce, put, seconds)
+            assert receiver.submit(consume, get).result() == sent.result()
+            return {"rate": sent.result() / (time.perf_counter() - began)}
+
+        def growth(seconds):
+            flooding = sender.submit(flood, put)
+            mib = receiver.submit(lag, get, seconds).result()
+            flooding.request_cancel()
+            return {"mib": mib}
+
+        answer(rate if load == "fast" else growth)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
