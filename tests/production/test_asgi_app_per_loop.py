@@ -61,6 +61,7 @@ FILES = {
                 return await send({"type": "lifespan.shutdown.complete"})
             scope["state"]["seen"].append(None)
             checks = await anyio.to_thread.run_sync(look) if "thread" in scope["path"] else look()
+            checks.append(bool(await anyio.to_thread.run_sync(pickle.dumps, db.Row())))
             checks.append(db.loop is asyncio.get_running_loop())
             answer = [library.users.index(db), len(scope["state"]["seen"]), checks]
             await respond(send, json.dumps(answer))
@@ -79,12 +80,11 @@ def serve(tmp_path):
     return lambda app: asgi(app, *flags, env={"PYTHONPATH": str(tmp_path / "site-packages")})
 
 
-@pytest.mark.skip("needs the group's newest calls")
 def test_each_loop_has_its_own_modules_however_they_are_found_and_shares_libraries(serve):
     with serve("site_.main:app") as process:
         for number, path in enumerate(["/", "/thread", "/thread", "/"]):
             copy, seen, checks = json.loads(get(process.port(), path=path))
-            assert (copy, seen, checks) == (number % 2, number + 1, [True] * 9)
+            assert (copy, seen, checks) == (number % 2, number + 1, [True] * 10)
         process.terminate()
         assert process.finish() == 0
     assert "WARNING" not in process.output

@@ -174,7 +174,6 @@ def test_a_crashed_loop_ends_the_process_even_if_another_is_blocked(loops):
         server.expect("loopgroup-0 crashed")
 
 
-@pytest.mark.skip("needs the group's newest calls")
 def test_sigusr1_metrics_and_a_second_signal_all_work_while_the_loop_is_blocked_in_c():
     flags = ["--port", 0, "--loops", 1, "--metrics-port", 0]
     with asgi("process_apps:app", *flags) as server:

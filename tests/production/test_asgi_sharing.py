@@ -94,7 +94,6 @@ def test_a_receive_from_another_loop_that_is_cancelled_loses_no_message(group):
         assert httpx.post(url, content=b"kept", trust_env=False, verify=False).text == "kept"
 
 
-@pytest.mark.skip("needs the group's newest calls")
 def test_a_plain_endpoint_gets_its_loops_local_value(group):
     app, index = FastAPI(), loopgroup.LoopLocal(object)
     app.get("/plain")(lambda: id(index.get()))
@@ -103,7 +102,6 @@ def test_a_plain_endpoint_gets_its_loops_local_value(group):
     assert seen == [id(loop.submit(index.get).result()) for loop in group.loops] * 2
 
 
-@pytest.mark.skip("needs the group's newest calls")
 def test_a_blocked_loop_stalls_only_its_own_connections(group):
     app = FastAPI()
 
@@ -128,6 +126,21 @@ def test_overwriting_app_state_is_warned_of_unless_the_value_is_the_same(group, 
     with served(FastAPI(lifespan=lifespan), group):
         (warning,) = logs.take("--app-per-loop")
     assert "overwrote app.state.fresh, app.state.pool, which" in warning
+
+
+def test_an_error_that_comes_of_sharing_names_the_flag(group, caplog):
+    app, event = FastAPI(), asyncio.Event()
+
+    @app.get("/")
+    async def wait():
+        with anyio.move_on_after(0.001):
+            await event.wait()
+
+    with served(app, group) as port:
+        url = f"http://127.0.0.1:{port}/"
+        statuses = [httpx.get(url, trust_env=False, verify=False).status_code for _ in range(2)]
+    assert statuses == [200, 500]
+    assert "different event loop" in caplog.text and "--app-per-loop" in caplog.text
 
 
 class Resource:

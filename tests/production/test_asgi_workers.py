@@ -127,7 +127,6 @@ def test_a_worker_that_dies_crashes_or_freezes_is_replaced_and_none_outlives_the
         assert line in parent.output
 
 
-@pytest.mark.skip("needs the group's newest calls")
 def test_the_supervisor_gathers_metrics_passes_on_signals_and_stops_at_a_second():
     with family("process_apps:app", "--metrics-port", 0, env={"WEB_CONCURRENCY": "2"}) as parent:
         metrics_port = int(parent.expect(r"metrics are on 127\.0\.0\.1 port (\d+)")[1])
@@ -158,7 +157,6 @@ def test_workers_that_cannot_start_end_the_command():
 
 
 @pytest.mark.parametrize("ending", ["ctrl-c", "killed"])
-@pytest.mark.skip("needs the group's newest calls")
 def test_reload_serves_an_edit_and_fails_no_request(tmp_path, ending):
     write_app(tmp_path, "old")
     flags = ["--app-dir", tmp_path, "--reload", "--reload-dir", tmp_path, "--reload-delay", 0.05]

@@ -10,8 +10,8 @@ import signal
 import socket
 import ssl
 import sys
-import traceback
 from collections.abc import Callable, Sequence
+from types import TracebackType
 
 import anyio
 
@@ -83,6 +83,8 @@ def _child(
     link: ToSupervisor | None = None,
 ) -> None:
     """Where a process of --workers, which has a link, or of --reload begins."""
+    # The parent hears a Ctrl-C too, and ends this process if it is not serving at the time.
+    signal.signal(signal.SIGINT, lambda number, frame: None)
     if link is not None:
         config.configure_logging()
     logs.follow_uvicorn()
@@ -126,27 +128,26 @@ def _explaining_failure(flags: Flags, serve: Callable[[], int]) -> int:
         return serve()
     except KeyboardInterrupt:  # Before signals are ours.
         return 128 + signal.SIGINT
-    except (ImportError, LifespanError, OSError, TypeError, ValueError) as error:
-        if _is_from_apps_code(error):
+    except Exception as error:
+        if (in_app := _part_in_app(error.__traceback__)) is not None:
+            raise error.with_traceback(in_app)  # noqa: B904
+        if not isinstance(error, ImportError | LifespanError | OSError | TypeError | ValueError):
             raise
         logger.debug("the failure in full:", exc_info=error)
         print(f"loopgroup: {_describe(error, flags)}", file=sys.stderr)
         return 1
 
 
-def _is_from_apps_code(error: BaseException) -> bool:
-    """Whether the app's import or its factory raised it. Such a bug needs its traceback."""
-    return any(
-        frame.f_code is _uvicorn.call_factory.__code__
-        or (
-            frame.f_code.co_name == "<module>" and not _is_ours(frame.f_globals.get("__name__", ""))
-        )
-        for frame, _ in traceback.walk_tb(error.__traceback__)
-    )
-
-
-def _is_ours(module: str) -> bool:
-    return module.startswith("loopgroup.")
+def _part_in_app(trace: TracebackType | None) -> TracebackType | None:
+    """The frames of the app's import or of its factory. A bug there needs its traceback."""
+    while trace is not None:
+        code, module = trace.tb_frame.f_code, trace.tb_frame.f_globals.get("__name__", "")
+        if code is _uvicorn.call_factory.__code__:
+            return trace
+        if code.co_name == "<module>" and not module.startswith("loopgroup."):
+            return trace
+        trace = trace.tb_next
+    return None
 
 
 def _describe(error: Exception, flags: Flags) -> str:

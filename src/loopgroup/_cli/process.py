@@ -225,7 +225,7 @@ class Process:
             order = await self._orders.get()
             if order is Order.DUMP:
                 level = max(logging.INFO, logger.getEffectiveLevel())  # It was asked for.
-                dump = self._group.dump_tasks()  # type: ignore[attr-defined, unused-ignore]
+                dump = self._group.dump_tasks()
                 logger.log(level, "tasks of process %d:\n%s", os.getpid(), dump)
             elif order is Order.STOP or self._stage is _Stage.IMPORTING:
                 self._status = 128 + self._signals[-1] if self._signals else 1

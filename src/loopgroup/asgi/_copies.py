@@ -2,7 +2,7 @@
 
 Code in a copy has its own `__import__`, so its import statements find that copy from any
 thread. Libraries look modules up by name instead: to resolve an annotation, to unpickle, to
-load a plugin. For them `sys.modules` holds a stand-in, which answers for the caller's loop.
+load a plugin. For them `sys.modules` holds a stand-in, which answers for the caller's copy.
 """
 
 from __future__ import annotations
@@ -23,14 +23,11 @@ from pathlib import Path
 from types import FrameType, ModuleType
 
 from .._loop.current import LoopLocal
+from .._loop.this_thread import this_thread
 
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 # Tools read these from everything in sys.modules, which must not import anything.
 _DESCRIPTIVE = {"__class__", "__file__", "__loader__", "__name__", "__package__", "__path__"}
-
-
-class _Importing(threading.local):
-    copy: _Copy | None = None  # The one whose module this thread is running.
 
 
 class AppModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -39,7 +36,6 @@ class AppModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder).resolve()
         self._standard_library = Path(sysconfig.get_path("stdlib")).resolve()
-        self._importing = _Importing()
         self._of_loop = LoopLocal(self._add_copy)
         self._lock = threading.Lock()
         self._first = _Copy(self)  # Also what a thread that belongs to no loop sees.
@@ -57,19 +53,20 @@ class AppModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         with self._lock:
             return self._unclaimed.pop() if self._unclaimed else _Copy(self)
 
-    def current(self) -> _Copy:
-        try:
-            return self._importing.copy or self._of_loop.get()
-        except RuntimeError:
-            return self._first
+    def current(self, *, may_wait: bool) -> _Copy:
+        """That of the nearest caller in the app's code, or else of this thread's loop.
 
-    @contextlib.contextmanager
-    def importing_into(self, target: _Copy) -> Iterator[None]:
-        outer, self._importing.copy = self._importing.copy, target
-        try:
-            yield
-        finally:
-            self._importing.copy = outer
+        A worker thread has to wait to ask its loop, which may be waiting for an import lock.
+        """
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            if isinstance(frame.f_builtins, _Builtins):
+                return frame.f_builtins.owner
+            frame = frame.f_back
+        if may_wait or this_thread.loop is not None:
+            with contextlib.suppress(RuntimeError):
+                return self._of_loop.get()
+        return self._first
 
     def own_spec(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         """How to load `name`, if it is one of the app's own modules."""
@@ -111,7 +108,7 @@ class AppModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         # The import system returns whatever this leaves in sys.modules.
         assert module.__spec__ is not None
         sys.modules[module.__name__] = _StandIn(self, module.__spec__.loader_state)
-        self.current().load(module.__name__)
+        self.current(may_wait=False).load(module.__name__)
 
 
 class _Builtins(dict[str, object]):
@@ -158,8 +155,7 @@ class _Copy:
         if parent is None or (self.peek(parent_name) is parent and hasattr(parent, "__path__")):
             spec = self._app.own_spec(name, None if parent is None else parent.__path__)
         if spec is None:
-            with self._app.importing_into(self):
-                module = importlib.import_module(name)
+            module = importlib.import_module(name)
             if parent is not None and self.peek(parent_name) is parent:
                 setattr(parent, child, module)
             return module
@@ -177,8 +173,7 @@ class _Copy:
         stand_in = sys.modules.setdefault(spec.name, _StandIn(self._app, spec))
         try:
             assert spec.loader is not None
-            with self._app.importing_into(self):
-                spec.loader.exec_module(module)
+            spec.loader.exec_module(module)
             # A module may put another object in its place.
             left = sys.modules.get(spec.name, stand_in)
             return module if type(left) is _StandIn else left
@@ -242,8 +237,8 @@ def _module_behind(stand_in: _StandIn, must_load: bool = True) -> ModuleType:
     source: tuple[AppModules, ModuleType] = object.__getattribute__(stand_in, "source")
     app, empty = source
     if must_load:
-        return app.current().load(empty.__name__)
-    return app.current().peek(empty.__name__) or empty
+        return app.current(may_wait=True).load(empty.__name__)
+    return app.current(may_wait=False).peek(empty.__name__) or empty
 
 
 def is_copied(module_name: str) -> bool:

@@ -7,6 +7,7 @@ from threading import get_ident
 
 from .._loop.event_loop import EventLoop
 from .._turn.executor import turn_of
+from .._turn.sharing_notes import explain_sharing
 
 Message = dict[str, object]
 Receive = Callable[[], Awaitable[Message]]
@@ -17,11 +18,22 @@ App = Callable[[Message, Receive, Send], Awaitable[None]]
 def from_any_loop(app: App, loop: EventLoop) -> App:
     """Wrap `app` for the connections of `loop`."""
 
-    def call(scope: Message, receive: Receive, send: Send) -> Awaitable[None]:
+    async def call(scope: Message, receive: Receive, send: Send) -> None:
         connection = _Connection(loop, receive, send)
-        return app(scope, connection.receive, connection.send)
+        try:
+            return await app(scope, connection.receive, connection.send)
+        except Exception as error:
+            _explain(error)
+            raise
 
     return call
+
+
+def _explain(error: Exception) -> None:
+    notes = len(getattr(error, "__notes__", ()))
+    explain_sharing(error)
+    if len(getattr(error, "__notes__", ())) > notes:
+        error.add_note("With loopgroup asgi --app-per-loop, each loop has its own globals.")
 
 
 class _Connection:
