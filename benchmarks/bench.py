@@ -87,7 +87,7 @@ class Bench:
         if load.get("mode") == "udp":
             command += ["--udp"]
         # Slow handlers need longer, for a measurement to be more than its start and its end.
-        return self._under_load(command, port, stretch=3 if burn_us else 1, **load)
+        return self._under_load(command, port, stretch=4 if burn_us else 1, **load)
 
     def floor(self, **load):
         port = _free_port()
