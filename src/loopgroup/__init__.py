@@ -12,8 +12,10 @@ from ._backend import new_event_loop
 from ._bridge.future import Future, ScheduledFuture
 from ._channel.channel import Channel
 from ._channel.channel_group import ChannelGroup, SlowPeerError
-from ._channel.handler import ChannelHandler, ServerDraining
-from ._channel.pipeline import HandlerContext, Pipeline
+from ._channel.context import HandlerContext
+from ._channel.events import ServerDraining
+from ._channel.handler import ChannelHandler
+from ._channel.pipeline import Pipeline
 from ._channel.streams import ByteStream, MessageStream
 from ._channel.trio_stream import TrioStream
 from ._errors import (

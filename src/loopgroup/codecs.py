@@ -8,10 +8,11 @@ later handler keeps the exception: then the frame is skipped, and decoding goes 
 from __future__ import annotations
 
 import codecs as _text
+import itertools
 from typing import Any, Literal
 
+from ._channel.context import HandlerContext
 from ._channel.handler import ChannelHandler
-from ._channel.pipeline import HandlerContext
 from ._checks import require_count
 from ._errors import CorruptFrameError, FrameTooLongError, logger
 
@@ -31,8 +32,8 @@ __all__ = [
 class ByteToMessageDecoder(ChannelHandler):
     """Collects bytes for `decode()`.
 
-    An unfinished frame is dropped when the channel ends, and passed on raw if the decoder
-    is removed.
+    It makes no frame while reading is paused. An unfinished frame is dropped when the channel ends,
+    and passed on raw if the decoder is removed.
     """
 
     sharable = False
@@ -44,17 +45,21 @@ class ByteToMessageDecoder(ChannelHandler):
     __buffer: bytearray | None = None
     __is_decoding = False
     __arrived_meanwhile: tuple[Any, ...] = ()
-    __has_yielded = False
 
-    def decode(self, ctx: HandlerContext, buffer: bytearray) -> object | None:
+    def decode(self, ctx: HandlerContext, buffer: bytearray, /) -> object | None:
         """Delete one frame from the front of `buffer` and return it, or None if it is unfinished.
 
         It is called again for as long as it consumes bytes.
         """
         raise NotImplementedError(f"{type(self).__name__} must define decode(ctx, buffer)")
 
+    def take_buffered(self) -> bytes:
+        """Give up the bytes that no frame has used. `start_tls` and `detach` ask for them."""
+        rest, self.__buffer = self.__buffer, None
+        return bytes(rest or b"")
+
     def channel_read(self, ctx: HandlerContext, message: Any) -> None:
-        if not isinstance(message, bytes | bytearray | memoryview):
+        if type(message) is not bytes and not isinstance(message, bytes | bytearray | memoryview):
             return ctx.fire_channel_read(message)
         if self.__is_decoding:
             self.__arrived_meanwhile += (message,)
@@ -65,63 +70,65 @@ class ByteToMessageDecoder(ChannelHandler):
         buffer += message
         self.__is_decoding = True
         try:
-            self.__decode_all(ctx, buffer)
-            while self.__arrived_meanwhile:
-                buffer += b"".join(self.__arrived_meanwhile)
-                self.__arrived_meanwhile = ()
-                self.__decode_all(ctx, buffer)
+            needs_more = self.__decode_all(ctx, buffer)
         finally:
             self.__is_decoding = False
         if ctx.is_removed:
             self.__pass_on_the_rest(ctx)
-        elif ctx.channel._connection.is_deaf():
-            buffer.clear()  # Frames that follow a close are unwanted, not oversized.
-        elif len(buffer) > self.max_buffered:
+        elif needs_more and len(buffer) > self.max_buffered:
             buffer.clear()
             ctx.fire_exception_caught(
                 FrameTooLongError(f"no frame within {self.max_buffered} bytes (max_buffered)")
             )
             ctx.close()  # There is no telling where the next frame starts.
 
-    def __decode_all(self, ctx: HandlerContext, buffer: bytearray) -> None:
-        connection = ctx.channel._connection
-        while buffer and not ctx.is_removed and not connection.is_deaf():
-            size = len(buffer)
+    def __decode_all(self, ctx: HandlerContext, buffer: bytearray) -> bool:
+        """Return whether it stopped for want of bytes."""
+        while buffer and not ctx.is_removed and ctx.claim_read(buffer):
+            frame = self.__next_frame(ctx, buffer)
+            if frame is None:
+                ctx.renew_read()
+            else:
+                ctx.fire_channel_read(frame)
+            if self.__arrived_meanwhile:
+                buffer += b"".join(self.__arrived_meanwhile)
+                self.__arrived_meanwhile = ()
+            elif frame is None:
+                return ctx.channel.is_open
+        return False
+
+    def __next_frame(self, ctx: HandlerContext, buffer: bytearray) -> object | None:
+        while size := len(buffer):
             try:
                 frame = self.decode(ctx, buffer)
-                if frame is not None and len(buffer) == size:
-                    raise RuntimeError(
-                        f"{type(self).__name__}.decode() returned a frame and left its bytes: "
-                        "remove them with `del buffer[:size]`"
-                    )
+                if frame is not None:
+                    if len(buffer) == size:
+                        raise RuntimeError(
+                            f"{type(self).__name__}.decode() returned a frame and left its "
+                            "bytes: remove them with `del buffer[:size]`"
+                        )
+                    return frame
             except Exception as error:
-                frame = None
-                ctx._caught(error)
-            if frame is not None:
-                self.__has_yielded = True
-                ctx.fire_channel_read(frame)
-            elif len(buffer) == size:
-                return
-
-    def channel_read_complete(self, ctx: HandlerContext) -> None:
-        if not self.__has_yielded and not ctx.channel.auto_read:
-            ctx.channel.read()  # Whoever asked for a read is still waiting for a frame.
-        self.__has_yielded = False
-        ctx.fire_channel_read_complete()
+                self.exception_caught(ctx, error)
+                if not ctx.channel.is_open:
+                    break
+            if len(buffer) == size or ctx.is_removed:
+                break
+        return None
 
     def handler_removed(self, ctx: HandlerContext) -> None:
         if not self.__is_decoding:
             self.__pass_on_the_rest(ctx)
 
     def __pass_on_the_rest(self, ctx: HandlerContext) -> None:
-        rest, self.__buffer = self.__buffer, None
-        if not rest:
+        if not self.__buffer:
             return
-        if ctx.channel.is_open or ctx.channel._connection.is_detached():
-            ctx.fire_channel_read(bytes(rest))
-            ctx.fire_channel_read_complete()
-        else:
+        if not ctx.channel.is_open:
+            rest = self.take_buffered()
             logger.debug("%r closed with %d bytes of a frame unfinished", ctx.channel, len(rest))
+        elif ctx.claim_read():
+            ctx.fire_channel_read(self.take_buffered())
+            ctx.fire_channel_read_complete()
 
 
 class DelimiterDecoder(ByteToMessageDecoder):
@@ -137,6 +144,10 @@ class DelimiterDecoder(ByteToMessageDecoder):
         # The channel's loop only.
         self._searched = 0  # No delimiter starts before this, which keeps dribbles linear.
         self._is_skipping = False
+
+    def take_buffered(self) -> bytes:
+        self._searched = 0
+        return super().take_buffered()
 
     def _frame_end(self, buffer: bytearray, end: int) -> int:
         return end
@@ -304,14 +315,29 @@ class TextCodec(ChannelHandler):
     def channel_read(self, ctx: HandlerContext, message: Any) -> None:
         if not isinstance(message, bytes | bytearray | memoryview):
             return ctx.fire_channel_read(message)
-        is_frame = ctx._follows(ByteToMessageDecoder)
         try:
-            text = self._decoder.decode(message, final=is_frame)
+            text = self._decoder.decode(message)
+            is_whole = bool(text) and not self._decoder.getstate()[0]
+            is_frame = not is_whole and self._follows_decoder(ctx)
+            if is_frame:
+                text += self._decoder.decode(b"", final=True)
         except UnicodeError as error:
             self._decoder.reset()
             raise CorruptFrameError(f"a frame is not {self._encoding}: {error}") from error
         if text or is_frame:
             ctx.fire_channel_read(text)
+        else:
+            ctx.renew_read()
+
+    def _follows_decoder(self, ctx: HandlerContext) -> bool:
+        earlier = itertools.takewhile(lambda handler: handler is not self, ctx.pipeline)
+        return any(isinstance(handler, ByteToMessageDecoder) for handler in earlier)
+
+    def take_buffered(self) -> bytes:
+        """Give up the bytes of an unfinished character."""
+        rest = self._decoder.getstate()[0]
+        self._decoder.reset()
+        return rest
 
     def write(self, ctx: HandlerContext, message: Any) -> None:
         if isinstance(message, str):

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import enum
 import logging
-from contextvars import Context
 from dataclasses import dataclass
 from typing import Any
 
+from ._channel.context import HandlerContext
 from ._channel.handler import ChannelHandler
-from ._channel.pipeline import HandlerContext
 from ._checks import require_seconds
 from ._errors import PeerError, logger
-from ._turn.callbacks import TimerHandle
 
 __all__ = ["Idle", "IdleState", "IdleStateHandler", "IdleTimeoutError", "LoggingHandler"]
+
+_ROUNDING = 1e-6  # Seconds by which a timer that is on time may seem early.
 
 
 class IdleState(enum.Enum):
@@ -40,9 +40,9 @@ class IdleTimeoutError(PeerError):
 class IdleStateHandler(ChannelHandler):
     """Fires `Idle` after that many seconds without a read, a write, or either.
 
-    A write counts when the kernel takes bytes, so a peer that has stopped reading turns
-    idle. With `close`, it raises `IdleTimeoutError` instead, which ends the connection.
-    Traffic only notes the time; the timers look at that when they expire.
+    A write counts for as long as the peer takes bytes, and a read is not missed while we
+    ourselves have paused reading. With `close`, it raises `IdleTimeoutError` instead, which ends
+    the connection. Traffic only notes the time; the timers look at that when they expire.
     """
 
     sharable = False
@@ -62,55 +62,39 @@ class IdleStateHandler(ChannelHandler):
         self._limits = {state: max(limit, 0.001) for state, limit in limits.items() if limit}
         self._closes = close
         # The channel's loop only.
-        self._timers: dict[IdleState, TimerHandle] = {}
-        self._reported: dict[IdleState, float] = {}
-        self._time_left: dict[IdleState, float] = {}  # While the channel is between loops.
+        self._reported: dict[IdleState, float] = {}  # How long the silence had lasted by then.
 
     def handler_added(self, ctx: HandlerContext) -> None:
-        ctx.channel._connection.note_activity_from_now()
-        self._arm_all(ctx, self._limits)
-
-    def channel_registered(self, ctx: HandlerContext) -> None:
-        if not self._timers:
-            self._arm_all(ctx, self._time_left)
-        ctx.fire_channel_registered()
-
-    def channel_unregistered(self, ctx: HandlerContext) -> None:
-        now = ctx.channel._connection.turn.now()
-        self._time_left = {state: timer.deadline - now for state, timer in self._timers.items()}
-        self.handler_removed(ctx)
-        ctx.fire_channel_unregistered()
-
-    def handler_removed(self, ctx: HandlerContext) -> None:
-        while self._timers:
-            self._timers.popitem()[1].cancel()
-
-    def _arm_all(self, ctx: HandlerContext, delays: dict[IdleState, float]) -> None:
-        now = ctx.channel._connection.turn.now()
-        for state, delay in delays.items():
-            self._arm(ctx, state, now + delay)
-
-    def _arm(self, ctx: HandlerContext, state: IdleState, when: float) -> None:
-        callbacks = ctx.channel._connection.turn.callbacks
-        self._timers[state] = callbacks.call_at(when, self._check, ctx, state, context=Context())
+        ctx.channel.idle_times()  # From now on, the channel keeps them.
+        self._reported.clear()
+        for state, limit in self._limits.items():
+            ctx.call_later(limit, self._check, ctx, state)
 
     def _check(self, ctx: HandlerContext, state: IdleState) -> None:
-        connection, limit = ctx.channel._connection, self._limits[state]
-        now = connection.turn.now()
-        last = {
-            IdleState.READ: connection.last_read,
-            IdleState.WRITE: connection.last_send,
-            IdleState.BOTH: max(connection.last_read, connection.last_send),
-        }[state]
-        if now < last + limit:
-            return self._arm(ctx, state, last + limit)
-        self._arm(ctx, state, now + limit)
-        is_first = self._reported.get(state) != last
-        self._reported[state] = last
+        limit, idle = self._limits[state], _idle_time(ctx, state)
+        if idle < limit - _ROUNDING:
+            self._reported.pop(state, None)
+            ctx.call_later(limit - idle, self._check, ctx, state)
+            return
+        ctx.call_later(limit, self._check, ctx, state)
+        # The same silence would have grown by a whole limit.
+        is_first = state not in self._reported or idle < self._reported[state] + limit / 2
+        self._reported[state] = idle
         if self._closes:
             ctx.fire_exception_caught(IdleTimeoutError(f"{state.value} for {limit:g} s"))
         else:
             ctx.fire_user_event(Idle(state, is_first))
+
+
+def _idle_time(ctx: HandlerContext, state: IdleState) -> float:
+    channel = ctx.channel
+    reading, writing = channel.idle_times()
+    if state is IdleState.READ:
+        return reading
+    # A pause excuses the peer's silence, but not its leaving our bytes untaken.
+    if state is IdleState.WRITE or (channel.pending_bytes and not channel.is_reading):
+        return writing
+    return min(reading, writing)
 
 
 class LoggingHandler(ChannelHandler):

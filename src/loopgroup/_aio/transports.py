@@ -1,96 +1,93 @@
-"""The loop's stream transports, and the private names of asyncio's that they rely on."""
+"""The loop's transports, TLS and sendfile, and the private names of asyncio's that they rely on."""
 
 from __future__ import annotations
 
 import asyncio
 import socket
+import ssl
 import sys
-from asyncio import sslproto, trsock
 from contextvars import Context, copy_context
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from .._channel.connection import Connection
+from .._channel.file_region import FileRegion
+from .._channel.linger import linger_before_exit
 from .._channel.opening import open_connection
-from .._channel.tls import TlsLayer
 from .._turn.turn import Turn
+from .foreign import guarded
 from .transport import SocketTransport
 
 if TYPE_CHECKING:  # The stubs leave out the private names.
     _StockLoop: Any
-    _FlowControl: Any
     _SENDFILE: Any
+    _Datagrams: Any
+    _ReadPipe: Any
+    _WritePipe: Any
 else:
     from asyncio import SelectorEventLoop as _StockLoop
     from asyncio.constants import _SendfileMode as _SENDFILE
-    from asyncio.transports import _FlowControlMixin as _FlowControl
+    from asyncio.selector_events import _SelectorDatagramTransport as _Datagrams
+    from asyncio.unix_events import _UnixReadPipeTransport as _ReadPipe
+    from asyncio.unix_events import _UnixWritePipeTransport as _WritePipe
+
+_DatagramTransport = guarded(_Datagrams)
+_ReadPipeTransport = guarded(_ReadPipe)
+_WritePipeTransport = guarded(_WritePipe)
 
 
-class _Transport(SocketTransport, _FlowControl):  # type: ignore[misc]
-    """Adds what the stock loop's start_tls() and sendfile() look for."""
+class _Transport(SocketTransport):
+    """Adds what the stock loop's sendfile(), and libraries that know its transports, look for."""
 
     _start_tls_compatible = True
 
     @property
     def _sendfile_compatible(self) -> Any:
-        return _SENDFILE.TRY_NATIVE if self._sink is self._connection else _SENDFILE.FALLBACK
+        return _SENDFILE.TRY_NATIVE if self._connection.writer.tls is None else _SENDFILE.FALLBACK
 
     @property
     def _sock(self) -> Any:
         return self._connection.sock
 
-    @property
-    def _sock_fd(self) -> int:
-        return self._connection.fd
-
-    @property
-    def _protocol_paused(self) -> bool:
-        return not self._connection.writable
-
-    @property
-    def _loop(self) -> Any:
-        return self._face.loop
-
-    def _force_close(self, error: BaseException | None) -> None:
-        self._connection.fail(error)
-
-    def _make_empty_waiter(self) -> asyncio.Future[None]:
-        connection = self._connection
-        empty: asyncio.Future[None] = self._loop.create_future()
-
-        def hand_over() -> None:
-            if empty.done():
-                return
-            if connection.closed:
-                empty.set_exception(ConnectionError("Connection is closed by peer"))
-            else:
-                connection.step_aside()
-                empty.set_result(None)
-
-        self._face.write_refusal = "unable to write; sendfile is in progress"
-        connection.when_drained(hand_over)
-        return empty
-
-    def _reset_empty_waiter(self) -> None:
-        self._face.write_refusal = None
-
 
 class TransportLoop(_StockLoop):  # type: ignore[misc]
-    """The stock selector loop, with stream transports that are faces on a connection."""
+    """The stock selector loop, with stream transports that sit on a connection."""
 
     turn: Turn
 
     def make_transport(
-        self,
-        connection: Connection,
-        protocol: asyncio.BaseProtocol,
-        tls: TlsLayer | None = None,
-        extra: dict[str, Any] | None = None,
-        context: Context | None = None,
+        self, connection: Connection, protocol: asyncio.BaseProtocol, context: Context | None
     ) -> SocketTransport:
-        extra = {**(extra or {}), "socket": trsock.TransportSocket(connection.sock)}
         context = copy_context() if context is None else context
-        transport = _Transport(self, connection, protocol, context, extra, tls)
-        self._transports[connection.fd] = transport
+        transport = self._transports[connection.fd] = _Transport(
+            self, connection, protocol, context
+        )
+        return transport
+
+    def close(self) -> None:
+        if not self.is_running():
+            while linger_before_exit(self.turn):
+                pass
+        super().close()
+
+    def _open_transport(
+        self,
+        sock: socket.socket,
+        protocol: asyncio.BaseProtocol,
+        extra: dict[str, Any] | None,
+        server: Any,
+        context: Context | None,
+    ) -> SocketTransport:
+        self._ensure_fd_no_transport(sock)
+        connection = open_connection(self.turn, sock, extra and extra.get("peername"))
+        transport = self.make_transport(connection, protocol, context)
+        if server is not None:
+            identity = (transport,) if sys.version_info >= (3, 13) else ()
+            try:
+                server._attach(*identity)
+            except BaseException:  # The server closed while this was being accepted.
+                transport.abort()
+                raise
+            transport.watch(lambda: server._detach(*identity))
         return transport
 
     def _make_socket_transport(
@@ -103,33 +100,96 @@ class TransportLoop(_StockLoop):  # type: ignore[misc]
         server: Any = None,
         context: Context | None = None,
     ) -> SocketTransport:
-        self._ensure_fd_no_transport(sock)
-        connection = open_connection(self.turn, sock)
-        transport = self.make_transport(connection, protocol, None, extra, context)
-        if server is not None:
-            identity = (transport,) if sys.version_info >= (3, 13) else ()
-            transport.watch(lambda: server._detach(*identity))
-            try:
-                server._attach(*identity)
-            except BaseException:  # The server closed while this was being accepted.
-                self.turn.connections.discard(connection)
-                sock.close()
-                raise
-        transport.start(waiter)
+        transport = self._open_transport(sock, protocol, extra, server, context)
+        self.call_soon(transport.start, waiter, context=Context())
         return transport
 
     def _make_ssl_transport(
         self,
         rawsock: socket.socket,
         protocol: asyncio.BaseProtocol,
-        sslcontext: Any,
-        waiter: Any = None,
+        sslcontext: ssl.SSLContext | None,
+        waiter: asyncio.Future[None] | None = None,
         *,
         extra: dict[str, Any] | None = None,
         server: Any = None,
         context: Context | None = None,
         **options: Any,
+    ) -> SocketTransport:
+        if not sslcontext:
+            if options.get("server_side"):
+                raise ValueError("Server side SSL needs a valid SSLContext")
+            sslcontext = ssl.create_default_context()
+            sslcontext.check_hostname = bool(options.get("server_hostname"))
+        transport = self._open_transport(rawsock, protocol, extra, server, context)
+        try:
+            transport.begin_tls(sslcontext, waiter, transport.start, **options)
+        except BaseException:
+            transport.abort()
+            raise
+        return transport
+
+    async def start_tls(
+        self, transport: Any, protocol: Any, sslcontext: ssl.SSLContext, **options: Any
     ) -> Any:
-        tls: Any = sslproto.SSLProtocol(self, protocol, sslcontext, waiter, **options)
-        self._make_socket_transport(rawsock, tls, extra=extra, server=server, context=context)
-        return tls._app_transport
+        """The transport that this returns is the one that it was given, now speaking TLS."""
+        if not isinstance(transport, SocketTransport) or not isinstance(sslcontext, ssl.SSLContext):
+            return await super().start_tls(transport, protocol, sslcontext, **options)
+        # What a server's StreamReader has read ahead must not pass for what TLS delivered.
+        reader = getattr(protocol, "_stream_reader", None) if options.get("server_side") else None
+        ahead = reader._buffer if isinstance(reader, asyncio.StreamReader) else bytearray()  # type: ignore[attr-defined]
+        waiter = self.create_future()
+        transport.begin_tls(sslcontext, waiter, _release, ahead=bytes(ahead), **options)
+        ahead.clear()
+        transport.set_protocol(protocol)
+        transport.resume_reading()
+        try:
+            await waiter
+        except BaseException:
+            transport.close()
+            raise
+        return transport
+
+    async def _sendfile_native(
+        self, transport: SocketTransport, file: IO[bytes], offset: int, count: int | None
+    ) -> int:
+        region = self._region_of(transport, file, offset, count)
+        if not region.uses_kernel:
+            raise asyncio.SendfileNotAvailableError("not a regular file")
+        return await transport.send_file(region, is_exclusive=True)
+
+    async def _sendfile_fallback(
+        self, transport: Any, file: IO[bytes], offset: int, count: int | None
+    ) -> int:
+        if isinstance(transport, SocketTransport):
+            region = self._region_of(transport, file, offset, count)
+            return await transport.send_file(region, is_exclusive=False)
+        sent: int = await super()._sendfile_fallback(transport, file, offset, count)
+        return sent
+
+    def _region_of(
+        self, transport: SocketTransport, file: IO[bytes], offset: int, count: int | None
+    ) -> FileRegion:
+        self._check_sendfile_params(transport.get_extra_info("socket"), file, offset, count)
+        return FileRegion(file, offset, count)
+
+    def _make_datagram_transport(
+        self, sock: Any, protocol: Any, address: Any = None, waiter: Any = None, extra: Any = None
+    ) -> Any:
+        self._ensure_fd_no_transport(sock)
+        return _DatagramTransport(self, sock, protocol, address, waiter, extra)
+
+    def _make_read_pipe_transport(
+        self, pipe: Any, protocol: Any, waiter: Any = None, extra: Any = None
+    ) -> Any:
+        return _ReadPipeTransport(self, pipe, protocol, waiter, extra)
+
+    def _make_write_pipe_transport(
+        self, pipe: Any, protocol: Any, waiter: Any = None, extra: Any = None
+    ) -> Any:
+        return _WritePipeTransport(self, pipe, protocol, waiter, extra)
+
+
+def _release(waiter: asyncio.Future[None] | None) -> None:
+    if waiter is not None and not waiter.done():
+        waiter.set_result(None)

@@ -1,4 +1,4 @@
-"""The errors that streams raise, and which connection each is about.
+"""The errors that channels and streams raise, and which connection each is about.
 
 A service ends one connection for what its own peer caused, and ends altogether for
 anything else, including the same error from some other connection. So errors are marked.
@@ -6,39 +6,42 @@ anything else, including the same error from some other connection. So errors ar
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol, TypeVar
+import threading
+from typing import TypeVar
 
 import anyio
+import trio
 
-from .._errors import PeerError
-
-if TYPE_CHECKING:
-    from .channel import Channel
+from .._errors import PeerError, WrongThreadError
+from .mailbox import Mailbox
 
 E = TypeVar("E", bound=BaseException)
 
 _MARK = "_loopgroup_channel"
-# What anyio's stream wrappers raise while they handle an error from the stream below.
-_RELAYED = (anyio.IncompleteRead, anyio.EndOfStream, anyio.BrokenResourceError)
+# What stream wrappers raise while they handle an error from the stream below.
+_RELAYED = (
+    *(anyio.IncompleteRead, anyio.EndOfStream, anyio.BrokenResourceError),
+    *(trio.BrokenResourceError, trio.ClosedResourceError),
+)
 
 
-class Service(Protocol):
-    """Whoever accepted a channel, and answers for its errors."""
+def require_loop(mailbox: Mailbox, what: str) -> None:
+    if not mailbox.is_owner():
+        raise WrongThreadError(
+            f"{what} belongs on the channel's own loop, not on "
+            f"{threading.current_thread().name}: hand it over with channel.loop.run()"
+        )
 
-    def blame(self, error: BaseException) -> None: ...
 
-    def connection_ended(self) -> None: ...
-
-
-def about(channel: Channel, error: E) -> E:
-    setattr(error, _MARK, channel._serial)
+def about(mailbox: Mailbox, error: E) -> E:
+    setattr(error, _MARK, mailbox.serial)
     return error
 
 
-def is_peers_doing(channel: Channel, error: BaseException | None) -> bool:
+def is_peers_doing(serial: int | None, error: BaseException | None) -> bool:
     while error is not None:
         if hasattr(error, _MARK):
-            return bool(getattr(error, _MARK) == channel._serial)
+            return bool(getattr(error, _MARK) == serial)
         if isinstance(error, PeerError | anyio.DelimiterNotFound):
             return True
         if not isinstance(error, _RELAYED):
@@ -47,33 +50,30 @@ def is_peers_doing(channel: Channel, error: BaseException | None) -> bool:
     return False
 
 
-def _broken(channel: Channel, cause: BaseException) -> Exception:
-    error = anyio.BrokenResourceError(f"the connection failed: {cause!r}")
+def broken_error(mailbox: Mailbox, cause: BaseException | None, text: str = "") -> Exception:
+    error = anyio.BrokenResourceError(text or f"the connection failed: {cause!r}")
     error.__cause__ = cause
-    return about(channel, error)
+    return about(mailbox, error)
 
 
-def closed_error(channel: Channel) -> Exception:
+def closed_error(mailbox: Mailbox) -> Exception:
     error = anyio.ClosedResourceError("the channel is closed")
-    error.__cause__ = channel._connection.error
-    return about(channel, error)
+    error.__cause__ = mailbox.connection.error
+    return about(mailbox, error)
 
 
-def input_error(channel: Channel) -> Exception:
+def input_error(mailbox: Mailbox) -> Exception:
     """Why there is nothing more to receive."""
-    connection = channel._connection
-    if isinstance(connection.error, PeerError):
-        return about(channel, connection.error)
-    if channel._saw_eof:
-        return about(channel, anyio.EndOfStream())
-    if connection.error is not None:
-        return _broken(channel, connection.error)
-    return closed_error(channel)
+    cause = mailbox.connection.error
+    if isinstance(cause, PeerError):
+        return about(mailbox, cause)
+    if mailbox.saw_eof:
+        return about(mailbox, anyio.EndOfStream())
+    return closed_error(mailbox) if cause is None else broken_error(mailbox, cause)
 
 
-def output_error(channel: Channel) -> Exception:
+def output_error(mailbox: Mailbox) -> Exception:
     """Why nothing more can be sent."""
-    connection = channel._connection
-    if connection.error is not None:
-        return _broken(channel, connection.error)
-    return about(channel, anyio.ClosedResourceError("the channel's output was closed"))
+    if mailbox.connection.error is not None:
+        return broken_error(mailbox, mailbox.connection.error)
+    return about(mailbox, anyio.ClosedResourceError("the channel's output was closed"))

@@ -8,8 +8,11 @@ from typing import Any, Literal
 from .._bridge.future import Future, Promise, refuse_deadlock
 from .._checks import require_count, require_seconds
 from .._errors import PeerError
+from .._interrupts import protected
 from .._locks import Lock
-from .channel import Channel
+from .broadcast import broadcast
+from .channel import Channel, core_of
+from .core import Core
 
 
 class SlowPeerError(PeerError):
@@ -20,8 +23,9 @@ class ChannelGroup:
     """Channels to write to, or close, together. Any thread may use it; closed members leave.
 
     A broadcast never waits. A member is slow if the kernel is refusing its bytes and more
-    than `max_backlog` are waiting. With `slow="close"` it is aborted, so that nobody sees a
-    stream with gaps. With `slow="skip"` it misses messages until it catches up.
+    than `max_backlog` are waiting, or if its loop is 8 MiB further behind than that. With
+    `slow="close"` it is aborted, so that nobody sees a stream with gaps. With `slow="skip"`
+    it misses messages until it catches up.
     """
 
     def __init__(
@@ -35,6 +39,7 @@ class ChannelGroup:
         self._lock = Lock()
         # Any thread, holding _lock.
         self._members: dict[Channel, None] = {}
+        self._cores: tuple[Core, ...] | None = None  # Of the members, until those change.
         self._is_closed = False
 
     def __len__(self) -> int:
@@ -49,40 +54,42 @@ class ChannelGroup:
         with self._lock:
             return iter(list(self._members))
 
+    @protected
     def add(self, channel: Channel) -> None:
         """Add a channel. Once the group has been closed, this closes it too."""
         if not isinstance(channel, Channel):
             raise TypeError(f"add() takes a Channel, such as stream.channel, not {channel!r}")
         with self._lock:
-            if channel in self._members:
-                return
-            self._members[channel] = None
+            if core_of(channel).mailbox.add_listener(self.discard):
+                self._members[channel] = self._cores = None
             is_late = self._is_closed
-        channel.close_future.add_done_callback(lambda _: self.discard(channel))
         if is_late:
             channel.close()
 
+    @protected
     def discard(self, channel: Channel) -> None:
         with self._lock:
-            self._members.pop(channel, None)
+            if channel in self._members:
+                del self._members[channel]
+                self._cores = None
+                core_of(channel).mailbox.remove_listener(self.discard)
 
+    @protected
     def broadcast(self, message: Any, *, exclude: Channel | None = None) -> int:
         """Write and flush a message to each member. Return how many it was given to."""
-        count = 0
-        for channel in self:
-            if channel is exclude or not channel.is_open:
-                continue
-            # Bytes that only wait for the member's loop are not its peer's fault.
-            connection = channel._connection
-            if connection.outbound.size <= self._max_backlog or not connection.is_stalled():
-                channel.write_and_flush(message)
-                count += 1
-            elif self._closes_slow:
-                self.discard(channel)
-                error = SlowPeerError(f"more than {self._max_backlog} bytes were waiting for it")
-                channel._on_loop(connection.fail, error)
+        with self._lock:
+            if self._cores is None:
+                self._cores = tuple(map(core_of, self._members))
+            cores = self._cores
+        excluded = core_of(exclude) if isinstance(exclude, Channel) else None
+        count, slow = broadcast(cores, message, excluded, self._max_backlog)
+        for core in slow if self._closes_slow else ():
+            self.discard(core.channel)
+            error = SlowPeerError(f"more than {self._max_backlog} bytes were waiting for it")
+            core.mailbox.call(core.drop, error)
         return count
 
+    @protected
     def close(self, timeout: float | None = None) -> Future[None]:
         """Close every member, and any added later. The future is done when these have closed."""
         if timeout is not None:

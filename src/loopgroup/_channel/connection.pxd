@@ -2,39 +2,58 @@ cimport cython
 
 from .._turn.poller cimport Watch
 from .._turn.turn cimport Turn
-from .face cimport Face
-from .outbound cimport Outbound
+from .reader cimport Reader
+from .receiver cimport Receiver
+from .tls cimport Tls
+from .writer cimport Writer
+
+cdef object _READING, _WRITING, _BROKEN
+cdef int _BYTES_AND_EOF
+cdef Py_ssize_t _READ_AHEAD, _TLS_READ_AHEAD
+cdef double inf
 
 cdef class Connection(Watch):
     cdef public Turn turn
-    cdef public Face face
-    cdef public Outbound outbound
-    cdef public object _unread, _input_end, _when_drained, _close_timer, error, _earlier_error
-    cdef public int pauses
-    cdef public Py_ssize_t low_water, high_water
-    cdef public double last_read, last_send
-    cdef public bint _queued, _read_requested, input_closed, sends_when_full, writable
-    cdef public bint output_closed, _send_queued, _blocked, _progressed, _fin_pending
-    cdef public bint _notes_activity, closing, closed, lost_output
+    cdef public Receiver receiver
+    cdef public Reader reader
+    cdef public Writer writer
+    cdef public object local_address, remote_address, activity
+    cdef readonly object input, output, error
+    cdef object _close_timer
+    cdef public Py_ssize_t low_water, high_water, backlog_limit
+    cdef public bint sends_when_full, allows_truncation, lost_output
+    cdef readonly bint closing, closed, writable
+    cdef bint _is_queued, _is_send_queued, _reports_drain
 
-    cpdef pause(self, int reason)
-    cpdef resume(self, int reason)
-    cpdef bint is_deaf(self) except -1
-    cpdef bint _wants_input(self) except -1
-    cdef _reconsider_input(self)
-    cpdef _queue(self)
-    cpdef _deliver(self)
-    @cython.locals(interest=int)
-    cpdef _update_interest(self)
-    cpdef _watch(self, int interest)
-    cpdef write(self, data)
-    cpdef _cross_high_water(self)
-    cpdef flush(self)
-    cpdef _send_soon(self)
-    cdef bint _watches_progress(self) except -1
+    cdef _move(self, event)
     cpdef collect(self, finding)
+    cpdef run_soon(self)
     cpdef run(self)
+    @cython.locals(tls=Tls, size=Py_ssize_t)
+    cdef _run_tls(self)
+    @cython.locals(interest=int, held=Py_ssize_t, tls=Tls)
+    cpdef int wanted_interest(self) except -1
+    @cython.locals(interest=int)
+    cdef _follow_demand(self)
+    cpdef set_paused(self, int reason, bint is_paused)
+    cdef _note_demand(self)
+    cpdef bint takes_input(self) except -1
+    cpdef bint has_input(self) except -1
+    cpdef deliver(self)
+    @cython.locals(limit=Py_ssize_t)
+    cdef _check_backlog(self)
+    cpdef write(self, data)
+    cpdef flush(self)
+    cdef _send_soon(self)
     cpdef next_payload(self)
-    cpdef bint awaits_send(self, Py_ssize_t size) except -1
-    cpdef note_sent(self, Py_ssize_t count, Py_ssize_t size)
+    cpdef bint awaits_send(self) except -1
+    cdef bint _is_watched(self) except -1
+    cpdef note_sent(self, Py_ssize_t count)
     cpdef send_now(self)
+    cdef _note_progress(self, long long sent_before)
+    cpdef follow_up_soon(self)
+    cdef _follow_up_send(self)
+    cdef _finish_output(self)
+    cdef _discard_output(self)
+    cdef _end_output(self, event)
+    cdef _finish(self, event)

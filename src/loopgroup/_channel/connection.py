@@ -1,439 +1,497 @@
-"""The one socket state machine: reading, the outbound buffer, water marks and closing."""
+"""The one socket state machine. Channels and asyncio transports are receivers on it."""
 
 from __future__ import annotations
 
 import socket
-from collections.abc import Callable
+import ssl
 from contextvars import Context
 from math import inf
 from typing import Any
 
+from .._errors import logger
 from .._selectors.contract import READ, READ_LIMIT, RECEIVE, WRITE
-from .._selectors.portable import receive_once, send_once
-from .._turn.callbacks import TimerHandle, new_handle
+from .._selectors.portable import receive_once
+from .._turn.callbacks import new_handle
 from .._turn.poller import Watch, os_error
 from .._turn.turn import Turn
-from .face import Face
-from .outbound import Outbound, as_bytes
+from . import linger, sockets
+from .outbound import as_bytes
+from .progress import Activity, CloseTimer
+from .reader import BY_BACKLOG, Reader
+from .receiver import Receiver
+from .states import INPUT_MOVES, OUTPUT_MOVES, Event, Input, Output
+from .writer import SPIN_LIMIT, Writer
 
-# Why reading is paused. Each reason is lifted on its own.
-BY_USER = 1
-BY_FULL_INBOX = 2
-BY_BACKLOG = 4
-BY_SETUP = 8
+# A paused connection stays registered until it holds this much, so that a brief pause costs no
+# system call. TLS may go on to the second limit, to find the records that a write waits for.
+_READ_AHEAD = 64 * 1024
+_TLS_READ_AHEAD = 1024 * 1024
+# How long a TLS 1.3 client's close waits to hear whether the server accepted it.
+_VERDICT_WAIT = 0.5
+_CUT_SHORT = "closed during the TLS handshake"
+_TRUNCATED = "the stream was cut short: it ended without close_notify"
 
-# A paused connection stays registered until it holds this much, which makes a brief pause
-# free of system calls.
-PAUSED_READ_AHEAD = 64 * 1024
-# How many reads or writes one call makes before it lets other connections have a turn.
-SPIN_LIMIT = 16
-
+_READING, _WRITING, _BROKEN = Input.OPEN, Output.OPEN, Output.BROKEN
 _BYTES_AND_EOF = READ | RECEIVE
-_NO_FACE = Face()
+_NOBODY = Receiver()
 
 
 class Connection(Watch):
-    """Loop thread only. Other threads may read its flags and `error`, as a snapshot."""
+    """Loop thread only. Other threads may read its states, numbers and `error`, as a snapshot."""
 
-    def __init__(self, turn: Turn, sock: socket.socket) -> None:
+    def __init__(self, turn: Turn, sock: socket.socket, remote_address: Any = None) -> None:
         Watch.__init__(self, sock.fileno(), sock)
         self.turn = turn
-        self.face = _NO_FACE
-        self._queued = False
-
-        self.pauses = BY_SETUP
-        self._read_requested = False
-        self._unread: Any = None
-        self._input_end: bool | OSError = False  # True for EOF, once the kernel has said so.
-        self.input_closed = False  # The face has been told.
-
-        self.outbound = Outbound()
-        self.low_water = 32 * 1024
-        self.high_water = 64 * 1024
+        self.receiver = _NOBODY
+        self.reader = Reader()
+        self.writer = Writer(sock)
+        self.local_address, self.remote_address = sockets.addresses_of(sock, remote_address)
+        # Settings.
+        self.low_water, self.high_water = 32 * 1024, 64 * 1024
+        self.backlog_limit = 0
         self.sends_when_full = False
+        self.allows_truncation = False  # Whether TLS may end without close_notify.
+
+        self.input: Input = _READING
+        self.output: Output = _WRITING
+        self.closing = self.closed = False  # Derived from `output`.
         self.writable = True
-        self.output_closed = False
-        self._send_queued = False
-        self._blocked = False
-        self._progressed = False
-        self._fin_pending = False
-        self._when_drained: list[Callable[[], None]] | None = None
-
-        self._notes_activity = False
-        self.last_read = self.last_send = 0.0
-
-        self.closing = False
-        self.closed = False
-        self.error: BaseException | None = None
-        self._earlier_error: BaseException | None = None  # Another thread may be reading it.
         self.lost_output = False
-        self._close_timer: TimerHandle | None = None
+        self.error: BaseException | None = None  # Set once, since other threads read it.
+        self.activity: Activity | None = None
+        self._close_timer: CloseTimer | None = None
+        self._is_queued = self._is_send_queued = self._reports_drain = False
         turn.connections.add(self)
 
-    def note_activity_from_now(self) -> None:
-        """Keep `last_read` and `last_send`, at the price of a look at the clock for each."""
-        if not self._notes_activity:
-            self._notes_activity = True
-            self.last_read = self.last_send = self.turn.now()
+    def _move(self, event: Event) -> None:
+        self.input = INPUT_MOVES.get((self.input, event), self.input)
+        self.output = output = OUTPUT_MOVES.get((self.output, event), self.output)
+        self.closed = output is Output.CLOSED or output is Output.ABORTED
+        self.closing = self.closed or output is Output.CLOSING or output is _BROKEN
 
-    # ---- Reading ----
-
-    def pause(self, reason: int) -> None:
-        self.pauses |= reason
-
-    def resume(self, reason: int) -> None:
-        self.pauses &= ~reason
-        self._reconsider_input()
-
-    def request_read(self) -> None:
-        """Deliver one read even though the user has paused."""
-        self._read_requested = True
-        self._reconsider_input()
-
-    def unread(self, data: bytes) -> None:
-        """Put bytes back, ahead of any that have not been delivered."""
-        if data:
-            self._unread = data if self._unread is None else data + self._unread
-            self._queue()
-
-    def end_input(self) -> None:
-        """Act as if the kernel had reported EOF."""
-        self._input_end = True
-        self._queue()
-
-    def is_deaf(self) -> bool:
-        """Whether input is no longer wanted. After a failed send, the last of it still is."""
-        return self.closed or (self.closing and self.error is None)
-
-    def _wants_input(self) -> bool:
-        return not self.pauses or (self._read_requested and self.pauses == BY_USER)
-
-    def _reconsider_input(self) -> None:
-        if self._unread is not None or self._input_end is not False:
-            self._queue()
-        elif not self.interest & READ:
-            self._update_interest()
+    # ---- The turn ----
 
     def collect(self, finding: Any) -> None:
-        if type(finding) is bytes:
-            if not finding:
-                self._input_end = True
-            elif self._unread is None:
-                self._unread = finding
+        reader, writer = self.reader, self.writer
+        if type(finding) is not bytes:
+            if finding < 0:
+                self._fail_input(os_error(-finding))
             else:
-                self._unread += finding
-        elif finding < 0:
-            self._input_end = os_error(-finding)
+                writer.is_stalled = False
+                writer.has_progressed = True
+        elif not finding:
+            self._move(Event.PEER_EOF)
+            writer.has_progressed = True
         else:
-            self._blocked = False
-            self._progressed = True
-        self._queue()
+            writer.sent_at = -inf
+            if writer.tls is None:
+                reader.add(finding)
+            else:
+                reader.records = finding if reader.records is None else reader.records + finding
+        self.run_soon()
 
-    def _queue(self) -> None:
-        if not self._queued:
-            self._queued = True
+    def run_soon(self) -> None:
+        if not self._is_queued:
+            self._is_queued = True
             self.turn.callbacks.ready.append(self)
 
     def run(self) -> None:
-        self._queued = False
-        if self.closed:
-            return
-        if self._progressed:
+        self._is_queued = False
+        if self.writer.tls is not None and not self.closed:
+            self._run_tls()
+        if self.writer.has_progressed and not self.closed:
             self._follow_up_send()
-        self._deliver()
-        if self.error is not None:
+        self.deliver()
+        if self.output is _BROKEN:
             self._salvage_input()
-            self.fail(self.error)
-        elif self._unread is not None or self._input_end is not False or not self.interest:
-            self._update_interest()
+            self.abort()
+        elif not self.closed:
+            if self.backlog_limit:
+                self._check_backlog()
+            self._follow_demand()
 
-    def _deliver(self) -> None:
-        if self.is_deaf():
-            self._unread = None  # Keep reading, or a peer that writes first never would.
-            if isinstance(self._input_end, OSError):
-                self.fail(self._input_end)
-        elif not self._wants_input():
-            pass
-        elif self._unread is not None:
-            data = self._unread
-            self._unread = None
-            self._read_requested = False
-            if self._input_end is not False:
-                self._queue()
-            if self._notes_activity:
-                self.last_read = self.turn.now()
-            self.face.on_data(data)
-        elif isinstance(self._input_end, OSError):
-            self.fail(self._input_end)
-        elif self._input_end and not self.input_closed and self.error is None:
-            self.input_closed = True
-            self.face.on_eof()
+    def _run_tls(self) -> None:
+        reader, writer, tls = self.reader, self.writer, self.writer.tls
+        assert tls is not None
+        if reader.records is not None:
+            records, reader.records = reader.records, None
+            size = writer.outbound.size
+            if plaintext := tls.decrypt(records):
+                reader.add(plaintext)
+            if tls.failure is not None and not (tls.has_ended and self.closing):
+                self._fail_input(tls.failure)
+            elif tls.is_at_eof():
+                self._move(Event.PEER_EOF)
+            if writer.outbound.size != size or tls.held is not None or self.output is not _WRITING:
+                writer.outbound.flush()
+                writer.has_progressed = True
+        if not tls.is_established and self.input is not _READING:
+            self.abort(reader.error or ssl.SSLEOFError(ssl.SSL_ERROR_EOF, _TRUNCATED))
+        elif tls.on_ready is not None and tls.is_established:
+            tls.pump()
+            writer.has_progressed = True
+            tls.report_ready(None)
+
+    def wanted_interest(self) -> int:
+        """What the selector should watch for. It follows from the states and the demand alone."""
+        interest = WRITE if self.writer.is_stalled else 0
+        if self.input is not _READING:
+            return interest | _BYTES_AND_EOF if self.input is Input.DISCARDING else interest
+        held, tls = self.reader.size(), self.writer.tls
+        if held < _READ_AHEAD and (self.interest & READ or self.reader.is_wanted()):
+            return interest | _BYTES_AND_EOF
+        if held < _TLS_READ_AHEAD and tls is not None and tls.is_holding():
+            return interest | _BYTES_AND_EOF
+        return interest
+
+    def _follow_demand(self) -> None:
+        if self.has_input() and self.reader.is_wanted():
+            self.run_soon()
+        interest = self.wanted_interest()
+        if interest != self.interest and not self.closed:
+            try:
+                self.turn.poller.set_interest(self, interest)
+            except OSError as error:
+                self.abort(error)
+
+    def lose(self, error: OSError) -> None:
+        self.abort(error)
+
+    # ---- Reading ----
+
+    def set_paused(self, reason: int, is_paused: bool) -> None:
+        was_wanted = self.reader.is_wanted()
+        self.reader.set_paused(reason, is_paused)
+        if not was_wanted:
+            self._note_demand()
+
+    def request_read(self) -> None:
+        """Deliver once even though the user has paused."""
+        if not self.reader.is_wanted():
+            self.reader.ask()
+            self._note_demand()
+
+    def _note_demand(self) -> None:
+        if self.reader.is_wanted():
+            if self.activity is not None:
+                self.activity.last_read = self.turn.now()  # The pause was not the peer's silence.
+            self._follow_demand()
+
+    def takes_input(self) -> bool:
+        """False once input is being dropped."""
+        state = self.input
+        return state is _READING or not (state is Input.DISCARDING or state is Input.CLOSED)
+
+    def has_input(self) -> bool:
+        """Whether there is something for the receiver, be it only an ending."""
+        if self.input is _READING or self.input is Input.ENDED:
+            return self.reader.unread is not None or self.reader.is_held_above
+        return self.takes_input()
+
+    def deliver(self) -> None:
+        reader = self.reader
+        if not self.takes_input():
+            reader.has_unused |= reader.unread is not None
+            reader.unread = None
+        elif self.has_input() and reader.claim():
+            if reader.is_held_above:
+                self.receiver.on_demand()
+            elif reader.unread is not None:
+                if self.activity is not None:
+                    self.activity.last_read = self.turn.now()
+                self.receiver.on_data(reader.take())
+            elif self.output is not _BROKEN:
+                self._deliver_end()
+            reader.settle()
+
+    def _deliver_end(self) -> None:
+        tls = self.writer.tls
+        if self.input is Input.ERROR_HELD:
+            self.abort(self.reader.error)
+        elif tls is None or tls.has_eof or self.allows_truncation:
+            self._move(Event.EOF_DELIVERED)
+            self.receiver.on_eof()
+        else:
+            self.abort(ssl.SSLEOFError(ssl.SSL_ERROR_EOF, _TRUNCATED))
+
+    def _fail_input(self, error: BaseException) -> None:
+        self.reader.error = self.reader.error or error
+        if not self.takes_input():  # Nobody would ever be told.
+            self._fail_output(error)
+        self._move(Event.READ_FAILED)
 
     def _salvage_input(self) -> None:
         """A send has failed, but what the peer said before it left may explain why."""
+        reader = self.reader
         for _ in range(SPIN_LIMIT):
-            if self.closed or not self._wants_input():
+            if not self.takes_input() or not reader.is_wanted():
                 return
-            if self._unread is None:
+            if reader.unread is None and not reader.is_held_above:
                 data = receive_once(self.sock, READ_LIMIT)
                 if not data or isinstance(data, int):
                     return
-                self._unread = data
-            self._deliver()
+                reader.put_back(data if self.writer.tls is None else self.writer.tls.decrypt(data))
+            self.deliver()
 
-    def _update_interest(self) -> None:
-        if self.closed:
-            return
-        interest = WRITE if self._blocked else 0
-        if self._input_end is False and (
-            self._wants_input()
-            or self.closing
-            or (self.interest & READ and len(self._unread or b"") < PAUSED_READ_AHEAD)
-        ):
-            interest |= _BYTES_AND_EOF
-        self._watch(interest)
-
-    def _watch(self, interest: int) -> None:
-        if interest == self.interest:
-            return
-        try:
-            if interest and self.sock.fileno() != self.fd:
-                raise OSError("the socket was closed while its channel was open")
-            self.turn.poller.set_interest(self, interest)
-        except OSError as error:
-            self.fail(error)
-
-    def lose(self, error: OSError) -> None:
-        self.fail(error)
+    def _check_backlog(self) -> None:
+        limit = self.backlog_limit
+        if self.reader.pauses & BY_BACKLOG:
+            limit = min(self.low_water, limit // 2)
+        self.set_paused(BY_BACKLOG, self.writer.buffered() > limit and self.writer.has_unsent())
 
     # ---- Writing ----
 
     def write(self, data: Any) -> None:
         if type(data) is not bytes:
-            data = as_bytes(data)
-        if self.output_closed:
+            data = self.coerce(data)
+        if self.output is not _WRITING:
             self.lost_output |= bool(data)
-        elif data:
-            self.outbound.add(data)
-            if self.writable and self.outbound.size > self.high_water:
-                self._cross_high_water()
+            return
+        self.writer.write(data)
+        if self.writable and self.writer.buffered() > self.high_water:
+            self._cross_high_water()
+
+    def coerce(self, message: Any) -> Any:
+        return as_bytes(message)
 
     def _cross_high_water(self) -> None:
         if self.sends_when_full:
-            self.outbound.flush()
+            self.writer.outbound.flush()
             self.send_now()
-        if self.outbound.size > self.high_water:
+        if self.writer.buffered() > self.high_water:
             self.writable = False
-            self.face.on_writability()
+            self.receiver.on_writability()
 
     def flush(self) -> None:
-        self.outbound.flush()
+        writer = self.writer
+        writer.outbound.flush()
         self._send_soon()
+        if writer.tls is not None and (writer.tls.held is not None or writer.tls.failure):
+            self.follow_up_soon()
+        if self.backlog_limit:
+            self._check_backlog()
 
     def _send_soon(self) -> None:
-        if self.outbound.flushed_size and not self._send_queued and not self._blocked:
-            self._send_queued = True
+        if not self._is_send_queued and self.writer.can_send():
+            self._is_send_queued = True
             self.turn.poller.send_soon(self)
 
     def next_payload(self) -> Any:
-        self._send_queued = False
-        return self.outbound.front() if self.outbound.flushed_size else None
+        self._is_send_queued = False
+        sent = self.writer.sent
+        payload = self.writer.next_payload()
+        if self.writer.has_progressed:  # By sending from a file.
+            self._note_progress(sent)
+        return payload
 
-    def awaits_send(self, size: int) -> bool:
-        return size < self.outbound.flushed_size or self._watches_progress()
+    def awaits_send(self) -> bool:
+        outbound = self.writer.outbound
+        return self._is_queued or outbound.offered < outbound.flushed_size or self._is_watched()
 
-    def is_stalled(self) -> bool:
-        """Whether the kernel has refused bytes, and has not asked for more since."""
-        return self._blocked
+    def _is_watched(self) -> bool:
+        """Whether something hangs on the next send, even if that is complete."""
+        writer = self.writer
+        if not self.writable or self.output is not _WRITING or self._reports_drain:
+            return True
+        if writer.outbound.regions or self.reader.pauses & BY_BACKLOG:
+            return True
+        return writer.tls is not None and writer.tls.is_holding()
 
-    def _watches_progress(self) -> bool:
-        return not self.writable or self.output_closed or self._when_drained is not None
-
-    def note_sent(self, count: int, size: int) -> None:
-        if count < 0:
-            self.error = os_error(-count)
-            self.closing = True
-            self._discard_output()
-            self._queue()
-            return
-        if count:
-            self.outbound.consume(count)
-            if self._notes_activity:
-                self.last_send = self.turn.now()
-        self._blocked = count < size
-        if self.outbound.flushed_size or self.interest & WRITE or self._watches_progress():
-            self._progressed = True
-            self._queue()
+    def note_sent(self, count: int) -> None:
+        sent = self.writer.sent
+        self.writer.note_sent(count)
+        self._note_progress(sent)
 
     def send_now(self) -> None:
-        """Send without waiting for the turn's batch. The face hears of it later."""
-        for _ in range(SPIN_LIMIT):
-            if self._blocked or not self.outbound.flushed_size:
-                return
-            payload = self.outbound.front()
-            self.note_sent(send_once(self.sock, payload), len(payload))
+        """Send without waiting for the turn's batch. The receiver hears of it later."""
+        if self.writer.can_send():
+            sent = self.writer.sent
+            self.writer.send_now()
+            self._note_progress(sent)
+
+    def _note_progress(self, sent_before: int) -> None:
+        writer = self.writer
+        if writer.sent != sent_before:
+            writer.sent_at = inf if self.closing else self.turn.poller.flushed_at
+            if self.activity is not None:
+                self.activity.note_send(self.turn.now())
+        if writer.error is not None:
+            self._fail_output(writer.error)
+        elif (
+            writer.has_progressed
+            or writer.outbound.has_flushed()
+            or self.interest & WRITE
+            or self._is_watched()
+        ):
+            self.follow_up_soon()
+
+    def follow_up_soon(self) -> None:
+        self.writer.has_progressed = True
+        self.run_soon()
 
     def _follow_up_send(self) -> None:
-        self._progressed = False
+        writer = self.writer
+        writer.has_progressed = False
+        writer.pump()
+        if writer.tls is not None and writer.tls.failure is not None and self.input is _READING:
+            self._fail_output(writer.tls.failure)
+        if self.output is _BROKEN:
+            return
         self._send_soon()
-        if self._blocked or not self.outbound.flushed_size:
-            self._update_interest()
-        if not self.outbound.flushed_size and self.error is None:
+        if not writer.has_unsent():
             self._finish_output()
-        self._check_low_water()
+        if not self.writable and writer.buffered() <= self.low_water and not self.closed:
+            self.writable = True
+            self.receiver.on_writability()
 
     def _finish_output(self) -> None:
-        if self._fin_pending:
-            self._fin_pending = False
-            try:
-                self.sock.shutdown(socket.SHUT_WR)
-            except OSError:
-                pass  # The peer has gone, which reading will report.
-        self._announce_drained()
-        if self.closing:
-            self._finish(None)
-
-    def _check_low_water(self) -> None:
-        if not self.writable and self.outbound.size <= self.low_water and not self.closed:
-            self.writable = True
-            self.face.on_writability()
-
-    def set_water_marks(self, low: int, high: int) -> None:
-        self.low_water = low
-        self.high_water = high
-        if self.writable and self.outbound.size > high:
-            self._cross_high_water()
-        elif not self.writable:
-            self._progressed = True
-            self._queue()
-
-    def when_drained(self, callback: Callable[[], None]) -> None:
-        """Call back once the flushed bytes have gone, or never will."""
-        if not self.outbound.flushed_size:
-            callback()
-        elif self._when_drained is None:
-            self._when_drained = [callback]
+        if self._reports_drain:
+            self._reports_drain = False
+            self.receiver.on_drained()
+        tls = self.writer.tls
+        if self.output is _WRITING or self.writer.has_unsent():
+            return
+        if self.output is Output.FINISHING:
+            self._move(Event.EMPTIED)
+            if tls is None:
+                sockets.send_eof(self.sock)
+        elif self.output is not Output.CLOSING:
+            pass
+        elif tls is not None and tls.awaits_verdict() and self.input is Input.DISCARDING:
+            self.turn.callbacks.call_later(_VERDICT_WAIT, self._give_up, context=Context())
         else:
-            self._when_drained.append(callback)
+            self._finish(Event.EMPTIED)
 
-    def _announce_drained(self) -> None:
-        callbacks, self._when_drained = self._when_drained, None
-        for callback in callbacks or ():
-            callback()
+    def _fail_output(self, error: BaseException) -> None:
+        if not self.closed:
+            self.error = self.error or error
+            self._move(Event.SEND_FAILED)
+            self._discard_output()
+            self.run_soon()
 
     def _discard_output(self) -> None:
-        self.output_closed = True
-        self.lost_output |= self.outbound.flushed_size > 0
-        self.outbound.clear()
+        if self.writer.discard(self.error):
+            self.lost_output = True
+            sockets.reset_on_close(self.sock)  # Or the peer would take the part for the whole.
+
+    def set_water_marks(self, low: int, high: int) -> None:
+        self.low_water, self.high_water = low, high
+        if self.writable and self.writer.buffered() > high:
+            self._cross_high_water()
+        elif not self.writable:
+            self.follow_up_soon()
+
+    def report_drain(self) -> None:
+        """Have the receiver told, in a later callback, once what is flushed has gone."""
+        self._reports_drain = True
+        self.follow_up_soon()
 
     # ---- Ending ----
 
     def shutdown_output(self) -> None:
-        if not self.output_closed:
-            self._fin_pending = True
-            self._end_output()
+        if self.output is _WRITING:
+            self._end_output(Event.SHUTDOWN)
 
-    def close(self, timeout: float) -> None:
-        """Close once the flushed bytes have gone, or after `timeout` without them."""
-        if self.closed:
-            return
-        if not self.closing:
-            self.closing = True
-            self._end_output()
-        self.give_up_after(timeout)
+    def close(self, timeout: float, stall_limit: float) -> None:
+        """Close once the flushed bytes have gone; or give up, as give_up_after() says."""
+        if self.writer.tls is not None and not self.writer.tls.is_established:
+            self.abort()
+        elif not self.closing:
+            self._end_output(Event.CLOSE)
+        self.give_up_after(timeout, stall_limit)
 
-    def give_up_after(self, timeout: float) -> None:
-        if self.closed or timeout == inf:
-            return
-        deadline = self.turn.now() + timeout
-        if self._close_timer is not None:
-            if self._close_timer.deadline <= deadline:
-                return
-            self._close_timer.cancel()
-        self._close_timer = self.turn.callbacks.call_at(
-            deadline, self._give_up, timeout, context=Context()
-        )
-
-    def _end_output(self) -> None:
-        self.output_closed = True
-        self.lost_output |= self.outbound.size > self.outbound.flushed_size
-        self.outbound.drop_unflushed()
+    def _end_output(self, event: Event) -> None:
+        self._move(event)
+        self.lost_output |= self.writer.end()
         self.send_now()
-        if self.outbound.flushed_size:
-            self._update_interest()
-        elif self.error is None:
+        if self.output is not _BROKEN:
             self._finish_output()
-
-    def _give_up(self, timeout: float) -> None:
-        self.fail(TimeoutError(f"the peer did not take the last bytes within {timeout:g} s"))
-
-    def abort(self) -> None:
-        """Close at once, after one more try at what was flushed."""
-        self.fail(None)
-
-    def fail(self, error: BaseException | None) -> None:
         if not self.closed:
-            self._blocked = False
-            self.send_now()
-            self._finish(error or self.error)
+            self.follow_up_soon()
 
-    def _finish(self, error: BaseException | None) -> None:
-        if self.closed:
-            return
-        self.closing = self.closed = True
-        self._earlier_error, self.error = self.error, error
-        self._unread = None
+    def give_up_after(self, timeout: float, stall_limit: float) -> None:
+        """Abort after `timeout`, or once the peer has taken nothing for `stall_limit`."""
+        if not self.closed and min(timeout, stall_limit) != inf:
+            if self._close_timer is None:
+                self._close_timer = CloseTimer(self.turn.callbacks, self.writer, self._give_up)
+            self._close_timer.tighten(timeout, stall_limit)
+
+    def _give_up(self, error: TimeoutError | None = None) -> None:
+        if self.output is Output.CLOSING and not self.writer.has_unsent():
+            self._finish(Event.EMPTIED)
+        elif error is not None:
+            logger.info("giving up on the connection to %r: %s", self.remote_address, error)
+            self.abort(error)
+
+    def abort(self, error: BaseException | None = None) -> None:
+        """Close at once, after one more try at what was flushed."""
+        if not self.closed:
+            self.error = self.error or error
+            self.writer.is_stalled = False
+            self.send_now()
+            self._finish(Event.ABORT)
+
+    def _finish(self, event: Event) -> None:
+        self._move(event)
+        self.reader.has_unused |= bool(self.reader.take())
+        self.lost_output |= self.writer.outbound.size > 0
         self._discard_output()
         self.turn.poller.set_interest(self, 0)
         if self._close_timer is not None:
             self._close_timer.cancel()
+            self._close_timer = None
         self.turn.callbacks.ready.append(new_handle(self._report_closed, (), Context()))
 
     def _report_closed(self) -> None:
-        face, self.face = self.face, _NO_FACE
+        receiver, self.receiver = self.receiver, _NOBODY
         try:
-            self._announce_drained()
-            face.on_closed(self.error)
+            receiver.on_closed(self.error)
         finally:
             self.turn.connections.discard(self)
-            if not self.is_detached():
-                self.sock.close()
+            self.release_socket()
+            if self.writer.tls is not None:
+                self.writer.tls.report_ready(self.error or ConnectionAbortedError(_CUT_SHORT))
             if self.turn.on_connection_gone is not None:
                 self.turn.on_connection_gone()
 
-    def detach(self) -> Any:
-        """Close without closing the socket. Return what was read and not delivered."""
-        unread = self._unread
-        self._finish(None)
+    def release_socket(self) -> None:
+        """Once closed. A receiver may call it, to have the socket gone before it spreads that."""
+        if self.fd < 0:
+            return
         self.fd = -1
-        return unread
+        if self.input is Input.DISCARDING and self.writer.sent:
+            is_heard = self.reader.has_unused
+            linger.close_gracefully(self.turn, self.sock, self.writer.sent_at, is_heard)
+        elif self.output is Output.CLOSED and self.input is Input.CLOSED:
+            self.sock.close()
+        else:
+            sockets.close_quietly(self.sock)
 
-    def is_detached(self) -> bool:
-        return self.fd < 0
+    def detach(self) -> None:
+        """Close, without closing the socket."""
+        self._finish(Event.ABORT)
+        self.fd = -1
 
-    # ---- Changing hands ----
-
-    def step_aside(self) -> None:
-        """Leave the descriptor to others, until reading resumes or there is more to send."""
-        self._watch(0)
+    # ---- Changing loops ----
 
     def leave_loop(self) -> None:
         """Call it from a job: during a batch of callbacks, this may still be in the batch."""
         turn = self.turn
         turn.poller.set_interest(self, 0)
         turn.connections.discard(self)
-        if self._queued:
+        if self._is_queued:
             turn.callbacks.ready.remove(self)
-        if self._send_queued:
+        if self._is_send_queued:
             turn.poller.flushed.remove(self)
-        self._queued = self._send_queued = False
+        self._is_queued = self._is_send_queued = False
 
     def join_loop(self, turn: Turn) -> None:
-        if turn.now != self.turn.now:  # Another group's clock.
-            shift = turn.now() - self.turn.now()
-            self.last_read += shift
-            self.last_send += shift
+        if self.activity is not None:
+            self.activity.shift(turn.now() - self.turn.now())  # It may have another clock.
         self.turn = turn
         turn.connections.add(self)
-        self._progressed = True
-        self._queue()
+        self.follow_up_soon()
+
+    # The names by which the tests of release 0.1, which must still pass, see the input.
+    _unread = property(lambda self: self.reader.unread)
+    _input_end = property(lambda self: self.input is not Input.OPEN)

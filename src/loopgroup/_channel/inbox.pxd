@@ -1,17 +1,19 @@
 cimport cython
 
-from .._bridge.waiter cimport Waiter
+cdef Py_ssize_t _LIMIT, _OVERHEAD
 
-cdef Py_ssize_t INBOX_LIMIT, LEAST_WEIGHT
+@cython.final
+cdef class Decoded:
+    cdef readonly object message
+    cdef readonly Py_ssize_t size
 
-cpdef Py_ssize_t weight_of(message) except -1
+cdef Py_ssize_t _weight_of(entry) except -1
 
+@cython.final
 cdef class Inbox:
-    cdef cython.pymutex _lock
-    cdef list _messages, _waiters
-    cdef Py_ssize_t _taken, _weight
-    cdef readonly bint is_full, has_ended, was_full
-    @cython.locals(waiters=list, waiter=Waiter)
-    cpdef bint put(self, message, unsigned long loop_thread_id) except -1
-    cpdef Waiter waiter(self)
-    cpdef take(self, max_bytes)
+    cdef list _entries
+    cdef Py_ssize_t _first, _weight
+    cdef public bint is_full
+    cpdef bint is_empty(self) except -1
+    cpdef put(self, entry)
+    cpdef take(self, Py_ssize_t max_bytes)

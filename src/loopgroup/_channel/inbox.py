@@ -1,158 +1,93 @@
-"""What reaches the end of a pipeline, kept for whichever thread reads the stream."""
+"""The messages that have passed a pipeline's last handler. Its mailbox's lock guards it."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from .._bridge.waiter import Waiter
-from .._locks import Lock
-
 # Reading pauses when this much is waiting, and resumes at half.
-INBOX_LIMIT = 256 * 1024
-# What a message counts for at least, which bounds a flood of tiny or unsized ones too.
-LEAST_WEIGHT = 64
+_LIMIT = 256 * 1024
+_OVERHEAD = 64  # Of each message, which bounds a flood of tiny ones too.
 
 NOTHING = object()
 
 
-class Weighed:
-    """A decoded object, with the size of the input that it was made from."""
+class Decoded:
+    """What a handler made. Anything that is not wrapped in this is the peer's own bytes."""
 
-    __slots__ = ("message", "weight")
+    __slots__ = ("message", "size")
 
-    def __init__(self, message: Any, weight: int) -> None:
+    def __init__(self, message: Any, size: int) -> None:
         self.message = message
-        self.weight = weight
+        self.size = size
 
 
-def weight_of(message: Any) -> int:
-    if type(message) is not bytes:
-        if isinstance(message, Weighed):
-            return message.weight
-        if type(message) is tuple and message:
-            message = message[0]  # A datagram.
-        if not isinstance(message, bytes | bytearray | memoryview | str):
-            return LEAST_WEIGHT
-    return max(len(message), LEAST_WEIGHT)
+def _weight_of(entry: Any) -> int:
+    return entry.size + 2 * _OVERHEAD if type(entry) is Decoded else len(entry) + _OVERHEAD
 
 
 class Inbox:
-    __slots__ = (
-        "_lock",
-        "_messages",
-        "_taken",
-        "_waiters",
-        "_weight",
-        "has_ended",
-        "is_full",
-        "was_full",
-    )
-
-    _lock: Lock
+    __slots__ = ("_entries", "_first", "_weight", "is_full")
 
     def __init__(self) -> None:
-        try:
-            setattr(self, "_lock", Lock())  # noqa: B010
-        except AttributeError:
-            pass  # Compiled, it is a C mutex, which needs no making and is much quicker.
-        # Any thread, holding _lock.
         # Not a deque, which would be the largest part of an idle connection.
-        self._messages: list[Any] = []
-        self._taken = 0  # How many places at the front are spent.
-        self._waiters: list[Waiter] = []
+        self._entries: list[Any] = []
+        self._first = 0  # The places before it are spent.
         self._weight = 0
         self.is_full = False
-        self.has_ended = False
-        # Set by take() when it ends a spell of being full; its caller resumes reading.
-        self.was_full = False
 
-    def put(self, message: Any, loop_thread_id: int) -> bool:
-        """On the loop. Return whether reading must pause."""
-        waiter = None
-        waiters = None
-        with self._lock:
-            self._messages.append(message)
-            self._weight += weight_of(message)
-            if self._weight >= INBOX_LIMIT:
-                self.is_full = True
-            if len(self._waiters) == 1:
-                waiter = self._waiters.pop()
-            elif self._waiters:
-                waiters, self._waiters = self._waiters, []
-        if waiter is not None:
-            waiter.wake_from(loop_thread_id)
-        elif waiters is not None:
-            for waiter in waiters:
-                waiter.wake_from(loop_thread_id)
-        return self.is_full
+    def is_empty(self) -> bool:
+        return not self._entries
 
-    def end(self) -> None:
-        with self._lock:
-            self.has_ended = True
-            waiters, self._waiters = self._waiters, []
-        for waiter in waiters:
-            waiter.wake()
-
-    def waiter(self) -> Waiter | None:
-        """A waiter for the calling task, or None if there is no need to wait."""
-        with self._lock:
-            if self._messages or self.has_ended:
-                return None
-            waiter = Waiter()
-            self._waiters.append(waiter)
-            return waiter
-
-    def forget(self, waiter: Waiter) -> None:
-        with self._lock:
-            if waiter in self._waiters:
-                self._waiters.remove(waiter)
+    def put(self, entry: Any) -> None:
+        self._entries.append(entry)
+        self._weight += _weight_of(entry)
+        if self._weight >= _LIMIT:
+            self.is_full = True
 
     def take(self, max_bytes: int) -> Any:
-        """The oldest message, or NOTHING. Unless `max_bytes` is 0, bytes are cut to it."""
-        with self._lock:
-            if not self._messages:
-                return NOTHING
-            message = self._messages[self._taken]
-            self._messages[self._taken] = None
-            self._taken += 1
-            if 2 * self._taken >= len(self._messages):
-                del self._messages[: self._taken]
-                self._taken = 0
-            self._weight -= weight_of(message)
-            if type(message) is Weighed:
-                message = message.message
-            if max_bytes and (type(message) is not bytes or len(message) > max_bytes):
-                message = self._cut(message, max_bytes)
-            if self.is_full and self._weight <= INBOX_LIMIT // 2:
-                self.is_full = False
-                self.was_full = True
-            return message
-
-    def _cut(self, message: Any, max_bytes: int) -> bytes:
-        if not isinstance(message, bytes | bytearray | memoryview):
-            self._put_back(message)
-            raise TypeError(
-                f"the pipeline produced {type(message).__name__}, which a byte stream cannot "
-                "give: use channel.messages(), or serve with messages=True"
-            )
-        view = memoryview(message)
-        if len(view) > max_bytes:
-            self._put_back(view[max_bytes:])
-        return bytes(view[:max_bytes])
-
-    def _put_back(self, message: Any) -> None:
-        if self._taken:
-            self._taken -= 1
-            self._messages[self._taken] = message
+        """The oldest message. Unless `max_bytes` is 0, it must be bytes, and is cut to that."""
+        entry = self._entries[self._first]
+        message = entry.message if type(entry) is Decoded else entry
+        rest = None
+        if max_bytes and (type(message) is not bytes or len(message) > max_bytes):
+            view = _view_of(message)
+            message = bytes(view[:max_bytes])
+            if len(view) > max_bytes:
+                rest = view[max_bytes:]
+                if type(entry) is Decoded:
+                    rest = Decoded(rest, len(rest))  # type: ignore[assignment]
+        self._weight -= _weight_of(entry)
+        self._entries[self._first] = rest
+        if rest is not None:
+            self._weight += _weight_of(rest)
         else:
-            self._messages.insert(0, message)
-        self._weight += weight_of(message)
+            self._first += 1
+            if 2 * self._first >= len(self._entries):
+                del self._entries[: self._first]
+                self._first = 0
+        if self.is_full and self._weight <= _LIMIT // 2:
+            self.is_full = False
+        return message
 
-    def is_spent(self) -> bool:
-        with self._lock:
-            return self.has_ended and not self._messages
+    def take_raw(self) -> bytes:
+        """Remove the peer's own bytes, and leave what was decoded."""
+        entries = self._entries[self._first :]
+        self.clear()
+        for entry in entries:
+            if type(entry) is Decoded:
+                self.put(entry)
+        return b"".join([entry for entry in entries if type(entry) is not Decoded])
 
-    def claim_resume(self) -> bool:
-        with self._lock:
-            was_full, self.was_full = self.was_full, False
-        return was_full
+    def clear(self) -> None:
+        self._entries = []
+        self._first = self._weight = 0
+        self.is_full = False
+
+
+def _view_of(message: Any) -> memoryview:
+    if not isinstance(message, bytes | bytearray | memoryview):
+        raise TypeError(
+            f"the pipeline produced {type(message).__name__}, which a byte stream cannot "
+            "give: use channel.messages(), or serve with messages=True"
+        )
+    return memoryview(message).cast("B")

@@ -1,58 +1,382 @@
-"""How other threads reach a channel's loop, whichever loop that is by then."""
+"""All of a channel that other threads touch: calls for its loop, messages from it, and waiters."""
 
 from __future__ import annotations
 
+import itertools
+import os
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from threading import get_ident
+from typing import Any, TypeAlias
 
-from .._locks import Lock
+from .._bridge.future import Future, Promise
+from .._bridge.parking_lot import ParkingLot
+from .._bridge.waiter import Waiter
+from .._interrupts import protected
+from .._locks import Lock, global_lock
 from .._turn.turn import Turn
-from .pipeline import Pipeline
+from .connection import Connection
+from .inbox import NOTHING, Inbox
+from .reader import BY_FULL_INBOX
+from .states import Output
+
+# A function, its arguments, and the size of the message among them, or -1. With no function,
+# it is a broadcast, which all its members share, and the arguments are the message.
+Call: TypeAlias = tuple[Callable[..., object] | None, Any, int]
+
+# What a message on its way from another thread counts for at least.
+_LEAST_WEIGHT = 256
+_WRITING = Output.OPEN
+_fork_count = 0  # Only fork() changes it.
+_serial_lock = global_lock()
+_serials = itertools.count(1)  # Any thread, holding _serial_lock.
 
 
 class Mailbox:
-    """Calls wait here, and the loop gets only a reminder of each.
+    """Any thread, holding _lock. Numbers and flags may be read without it, as a snapshot.
 
-    That keeps them in order even if the channel moves between two of them.
+    Nothing is called under the lock that could come back here, or that takes a loop's lock.
     """
 
-    __slots__ = ("_errands", "_lock", "_pipeline", "_turn")
+    __slots__ = (
+        *("_calls", "_close_future", "_forks", "_inbox", "_listeners", "_lock", "_posted_weight"),
+        *("_receivers", "_senders", "_stream", "_turn", "_watchers", "connection", "drained"),
+        *("drains", "has_stream", "is_closed", "is_closing", "is_draining", "is_eof_asked"),
+        *("is_input_over", "owner", "posted_size", "refusals", "saw_eof", "thread_id"),
+        *("is_stream_closed", "serial"),
+    )
 
-    def __init__(self, turn: Turn, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
-        self._lock = Lock()
-        # Any thread, holding _lock. `_turn` may be read without it, as a snapshot.
-        self._turn = turn
-        self._errands: deque[tuple[Callable[..., object], tuple[Any, ...]]] | None = None
+    _lock: Lock
 
-    def _on_loop(self, fn: Callable[..., object], *args: Any) -> bool:
+    def __init__(self, connection: Connection, owner: Any) -> None:
+        try:
+            setattr(self, "_lock", Lock())  # noqa: B010
+        except AttributeError:
+            pass  # Compiled, it is a C mutex, which needs no making and is much quicker.
+        self.connection = connection
+        self.owner = owner
+        with _serial_lock:
+            self.serial = next(_serials)
+        self._forks = _fork_count
+        self._turn = connection.turn
+        # 0 while the channel moves. A thread only ever writes or erases its own id, so any
+        # thread can tell, without the lock, whether it is the owner.
+        self.thread_id = get_ident()
+        self._calls: deque[Call] | None = None
+        self.posted_size = self._posted_weight = 0
+        self._inbox = Inbox()
+        self._stream: Any = None
+        self._receivers = ParkingLot()
+        self._senders: ParkingLot | None = None
+        self._watchers: ParkingLot | None = None  # Of `drained`, `is_draining` and `is_closed`.
+        self._close_future: Promise | None = None
+        self._listeners: set[Callable[[Any], None]] | None = None
+        self.drains = self.drained = self.refusals = 0
+        # Each is only ever set to true, which needs no lock.
+        self.has_stream = self.is_input_over = self.saw_eof = self.is_eof_asked = False
+        self.is_draining = self.is_closing = self.is_closed = self.is_stream_closed = False
+
+    # ---- Calls ----
+
+    def turn(self) -> Turn:
+        if self._forks != _fork_count:
+            return self._turn  # The lock may have been held at the fork.
+        with self._lock:
+            return self._turn
+
+    def is_owner(self) -> bool:
+        caller = get_ident()
+        return caller == self.thread_id and self._forks == _fork_count
+
+    def refuse_if_forked(self) -> None:
+        if self._forks != _fork_count:
+            self._turn.jobs.refuse_if_forked()
+
+    def call(self, fn: Callable[..., object], *args: Any) -> bool:
         """Call `fn` on the loop: now, if this is it. False if that loop has ended."""
-        if not self._pipeline._is_owner():
-            return self._post(fn, *args)
+        if not self.is_owner():
+            return self.post(fn, args)
         fn(*args)
         return True
 
-    def _post(self, fn: Callable[..., object], *args: Any) -> bool:
-        with self._lock:
-            if self._errands is None:
-                self._errands = deque()
-            self._errands.append((fn, args))
-            if self._turn.jobs.post(self._run_errand):
-                return True
-            self._errands.pop()
-            return False
+    def post(self, fn: Callable[..., object], args: tuple[Any, ...], size: int = -1) -> bool:
+        """Calls wait here and the loop gets a reminder of each, so a move cannot reorder them."""
+        is_posted: bool = _post(self, (fn, args, size))
+        return is_posted
 
-    def _run_errand(self) -> None:
+    def enqueue(self, call: Call) -> Turn:
+        """The caller must have the loop that this returns call run_next(), or else abandon()."""
+        self.refuse_if_forked()
         with self._lock:
-            if not self._pipeline._is_owner() or not self._errands:
+            if self._calls is None:
+                self._calls = deque()
+            self._calls.append(call)
+            self._count(call[2], 1)
+            return self._turn
+
+    def abandon(self, turn: Turn) -> bool:
+        """`turn` has ended. Return whether the channel ended with it, and its calls are dropped."""
+        with self._lock:
+            if turn is not self._turn:
+                return False
+            self.connection.lost_output |= self.posted_size > 0
+            dropped, self._calls = self._calls, None
+            self.posted_size = self._posted_weight = 0
+        del dropped  # Only now, since it may run a finalizer.
+        return True
+
+    def run_next(self) -> None:
+        if not self.is_owner():
+            return  # The channel has moved, and catches up there.
+        with self._lock:
+            if self._calls is None:
                 return
-            fn, args = self._errands.popleft()
-        fn(*args)
+            fn, args, size = self._calls.popleft()
+            if not self._calls:
+                self._calls = None
+        try:
+            if fn is None:
+                self.owner.write_and_flush(args)
+            else:
+                fn(*args)
+        finally:
+            if size >= 0:
+                self.count_held(size, -1)  # Last, so that the bytes are never counted nowhere.
 
-    def _catch_up(self) -> None:
+    def count_held(self, size: int, sign: int) -> None:
+        """Count a message that has been written and has not reached the connection, or stop."""
+        with self._lock:
+            self._count(size, sign)
+        self.wake_senders()
+
+    def _count(self, size: int, sign: int) -> None:
+        if size >= 0:
+            self.posted_size += sign * size
+            self._posted_weight += sign * max(size, _LEAST_WEIGHT)
+
+    def leave_for(self, turn: Turn) -> None:
+        self.thread_id = 0
+        with self._lock:
+            self._turn = turn
+
+    def arrive(self) -> None:
+        self.thread_id = get_ident()
+
+    def catch_up(self) -> None:
         """After a move: the reminders went to the old loop, and nothing may overtake them."""
         with self._lock:
-            waiting = len(self._errands or ())
+            waiting = 0 if self._calls is None else len(self._calls)
         for _ in range(waiting):
-            self._run_errand()
+            self.run_next()
+
+    # ---- Sending ----
+
+    def backlog(self) -> int:
+        """About how much memory the unsent messages take."""
+        return self._posted_weight + self.connection.writer.buffered()
+
+    def is_writable(self) -> bool:
+        connection = self.connection
+        if not connection.writable or connection.output is not _WRITING:
+            return False
+        return not self._posted_weight or self.backlog() <= connection.high_water
+
+    def is_output_over(self) -> bool:
+        return self.is_closing or self.is_eof_asked or self.connection.output is not _WRITING
+
+    def senders(self) -> ParkingLot:
+        with self._lock:
+            if self._senders is None:
+                self._senders = ParkingLot()
+            return self._senders
+
+    def wake_senders(self) -> None:
+        """Only the first in line, who wakes the next in turn: one message may use up the room."""
+        with self._lock:
+            senders = self._senders
+        if senders is None:
+            pass
+        elif self.is_output_over():
+            senders.unpark_all()
+        elif self.is_writable():
+            senders.unpark(1, 0)
+
+    # ---- Receiving ----
+
+    def stream(self, make: Callable[[], Any] | None = None) -> Any:
+        stream = None if make is None or self.has_stream else make()
+        with self._lock:
+            if self._stream is None and stream is not None:
+                self._stream = stream
+                self.has_stream = True
+            return self._stream
+
+    def put(self, entry: Any) -> None:
+        """On the loop."""
+        with self._lock:
+            self._inbox.put(entry)
+            is_full = self._inbox.is_full
+        if is_full:
+            self.connection.set_paused(BY_FULL_INBOX, True)
+        self._receivers.unpark(1, self.thread_id)
+
+    def enter_receiver(self, refusals: int) -> Waiter | None:
+        """Put the calling task in line, unless there is no need for it to wait."""
+        self.refuse_if_forked()
+        waiter = None
+        with self._lock:
+            if self._inbox.is_empty() and not self.is_input_over and refusals == self.refusals:
+                waiter = self._receivers.enter()
+            must_resume = waiter is not None and self._inbox.is_full
+            if must_resume:
+                self._inbox.is_full = False
+        if must_resume:
+            self.call(self.update_pause)
+        return waiter
+
+    def leave_receiver(self, waiter: Waiter) -> None:
+        self._receivers.leave(waiter)
+
+    def take(self, max_bytes: int) -> Any:
+        """As Inbox.take(), or NOTHING."""
+        with self._lock:
+            if self._inbox.is_empty():
+                return NOTHING
+            was_full = self._inbox.is_full
+            message = self._inbox.take(max_bytes)
+            must_resume = was_full and not self._inbox.is_full
+        if must_resume:
+            self.call(self.update_pause)
+        return message
+
+    def has_messages(self) -> bool:
+        with self._lock:
+            return not self._inbox.is_empty()
+
+    def update_pause(self) -> None:
+        """On the loop."""
+        self.connection.set_paused(BY_FULL_INBOX, self._inbox.is_full)
+
+    def pause_unless_awaited(self) -> bool:
+        """On the loop. Count as full, unless a receiver has had everything and waits for more."""
+        with self._lock:
+            if self._inbox.is_empty() and len(self._receivers):
+                return False
+            self._inbox.is_full = True
+        self.update_pause()
+        return True
+
+    def take_raw(self, drop_decoded: bool) -> tuple[bytes, bool]:
+        """On the loop. The peer's own bytes, and whether there was anything else."""
+        with self._lock:
+            raw = self._inbox.take_raw()
+            has_decoded = not self._inbox.is_empty()
+            if drop_decoded:
+                self._inbox.clear()
+        self.update_pause()
+        return raw, has_decoded
+
+    def end_input(self) -> None:
+        with self._lock:
+            self.is_input_over = True
+        self._receivers.unpark_all(self.thread_id if self.is_owner() else 0)
+
+    def note_refusal(self) -> None:
+        """On the loop. A receiver may be waiting for the answer to a message that never went."""
+        with self._lock:
+            self.refusals += 1
+        self._receivers.unpark_all(self.thread_id)
+
+    # ---- Waiting for the rest ----
+
+    def next_drain(self) -> int:
+        self.refuse_if_forked()
+        with self._lock:
+            self.drains += 1
+            return self.drains
+
+    def watchers(self) -> ParkingLot:
+        self.refuse_if_forked()
+        with self._lock:
+            if self._watchers is None:
+                self._watchers = ParkingLot()
+            return self._watchers
+
+    def wake_watchers(self) -> None:
+        """On the loop."""
+        with self._lock:
+            watchers = self._watchers
+        if watchers is not None:
+            watchers.unpark_all(self.thread_id)
+
+    def close_future(self) -> Future[None]:
+        self.refuse_if_forked()
+        with self._lock:
+            promise = self._close_future
+        if promise is None:
+            fresh = Promise(self._refuse_deadlock)
+            with self._lock:
+                if self._close_future is None:
+                    self._close_future = fresh
+                promise, is_late = self._close_future, self.is_closed
+            if is_late and promise is fresh:
+                fresh.succeed()
+        return promise.future
+
+    def _refuse_deadlock(self, call: str) -> None:
+        self.turn().jobs.refuse_deadlock(call)
+
+    def add_listener(self, listener: Callable[[Any], None]) -> bool:
+        """To be called as the channel closes. False if it already has."""
+        with self._lock:
+            if not self.is_closed:
+                if self._listeners is None:
+                    self._listeners = set()
+                self._listeners.add(listener)
+            return not self.is_closed
+
+    def remove_listener(self, listener: Callable[[Any], None]) -> None:
+        with self._lock:
+            if self._listeners is not None:
+                self._listeners.discard(listener)
+                self._listeners = self._listeners or None
+
+    def close(self, channel: Any) -> None:
+        """On the loop."""
+        with self._lock:
+            self.is_closed = True
+            listeners, self._listeners = self._listeners, None
+            promise = self._close_future
+        for listener in listeners or ():
+            listener(channel)
+        self.end_input()
+        self.wake_senders()
+        self.wake_watchers()
+        if promise is not None:
+            promise.succeed()
+
+
+@protected
+def _post(mailbox: Mailbox, call: Call) -> bool:
+    turn = mailbox.enqueue(call)
+    return turn.jobs.post(mailbox.run_next) or not mailbox.abandon(turn)
+
+
+async def wait_until(
+    lot: ParkingLot, condition: Callable[[], bool], before_waiting: Callable[[], object] = int
+) -> None:
+    """Whoever makes the condition true must wake the lot afterwards."""
+    while True:
+        waiter = lot.enter()  # Before looking, so that a change cannot slip in between.
+        if condition():
+            return lot.leave(waiter)
+        before_waiting()
+        await lot.wait(waiter)
+
+
+def _note_fork() -> None:
+    global _fork_count
+    _fork_count += 1
+
+
+os.register_at_fork(after_in_child=_note_fork)

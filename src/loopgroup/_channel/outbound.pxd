@@ -1,14 +1,19 @@
 cimport cython
 
-cdef Py_ssize_t JOIN_LIMIT
+cdef Py_ssize_t _SMALL, _BLOCK_SIZE, _MOST_CHUNKS, _MOST_BYTES
 
 cdef class Outbound:
     cdef list _chunks
-    cdef Py_ssize_t _flushed_chunks
-    cdef public Py_ssize_t flushed_size, size
-    cdef add(self, bytes data)
+    cdef Py_ssize_t _first
+    cdef public Py_ssize_t flushed_size, size, regions, offered
+    @cython.locals(size=Py_ssize_t)
+    cpdef add(self, bytes data)
     cpdef flush(self)
-    @cython.locals(count=Py_ssize_t, total=Py_ssize_t)
+    cpdef bint has_flushed(self) except -1
+    @cython.locals(index=Py_ssize_t, total=Py_ssize_t, parts=list)
     cpdef front(self)
+    @cython.locals(size=Py_ssize_t)
     cpdef consume(self, Py_ssize_t count)
+    cdef _drop_first(self)
     cpdef drop_unflushed(self)
+    cpdef clear(self, error)

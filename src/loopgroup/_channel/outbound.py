@@ -1,66 +1,132 @@
-"""The bytes that a connection has accepted and the kernel has not."""
+"""What a connection has accepted and the kernel has not: bytes and parts of files, in order."""
 
 from __future__ import annotations
 
 from typing import Any
 
-# Small chunks are joined up to this size, to go in one system call. Larger ones go alone,
-# uncopied.
-JOIN_LIMIT = 256 * 1024
+from .file_region import FileRegion
+
+# A write below this size is copied onto its neighbour, so that `size` is close to the memory
+# held. Larger ones are kept as they are, and may be shared with other connections.
+_SMALL = 2048
+_BLOCK_SIZE = 64 * 1024
+# The most that one vectored call is offered.
+_MOST_CHUNKS = 64
+_MOST_BYTES = 4 * 1024 * 1024
 
 
 class Outbound:
-    """Loop thread only, except that any thread may read `size`."""
+    """Loop thread only, except that any thread may read the counts."""
 
-    __slots__ = ("_chunks", "_flushed_chunks", "flushed_size", "size")
+    __slots__ = ("_chunks", "_first", "flushed_size", "offered", "regions", "size")
 
     def __init__(self) -> None:
+        # Not a deque, which would be the largest part of an idle connection.
         self._chunks: list[Any] = []
-        self._flushed_chunks = 0
-        self.flushed_size = 0
+        self._first = 0  # The places before it are spent.
         self.size = 0
+        self.flushed_size = 0
+        self.regions = 0
+        self.offered = 0  # The size of what front() last gave.
 
     def add(self, data: bytes) -> None:
-        self._chunks.append(data)
-        self.size += len(data)
+        chunks = self._chunks
+        size = len(data)
+        self.size += size
+        if not size:
+            return
+        if chunks and size < _SMALL:
+            last = chunks[-1]
+            if type(last) is bytes and len(last) < _SMALL:
+                last = chunks[-1] = bytearray(last)
+            if type(last) is bytearray and len(last) < _BLOCK_SIZE:
+                last += data
+                return
+        chunks.append(data)
+
+    def add_region(self, region: FileRegion) -> None:
+        self.flush()
+        self._chunks.append(region)
+        self.regions += 1
 
     def flush(self) -> None:
-        self._flushed_chunks = len(self._chunks)
         self.flushed_size = self.size
 
+    def has_flushed(self) -> bool:
+        return self.flushed_size > 0 or self.regions > 0
+
+    def first(self) -> Any:
+        """The oldest chunk or region. There must be one."""
+        return self._chunks[self._first]
+
     def front(self) -> Any:
-        """The next flushed bytes to send. There must be some."""
+        """The next flushed bytes, as a buffer or a list of buffers; or the next region."""
         chunks = self._chunks
-        if self._flushed_chunks > 1:
-            count = 1
-            total = len(chunks[0])
-            while count < self._flushed_chunks and total + len(chunks[count]) <= JOIN_LIMIT:
-                total += len(chunks[count])
-                count += 1
-            if count > 1:
-                chunks[:count] = [b"".join(chunks[:count])]
-                self._flushed_chunks -= count - 1
-        return chunks[0]
+        chunk = chunks[self._first]
+        if self.regions and type(chunk) is FileRegion:
+            return chunk
+        self.offered = len(chunk)
+        if self.offered == self.flushed_size:
+            return chunk
+        parts = []
+        total = 0
+        for index in range(self._first, min(len(chunks), self._first + _MOST_CHUNKS)):
+            chunk = chunks[index]
+            if total == self.flushed_size or total >= _MOST_BYTES or type(chunk) is FileRegion:
+                break
+            if total + len(chunk) > self.flushed_size:
+                chunk = chunk[: self.flushed_size - total]  # A block, with unflushed bytes.
+            parts.append(chunk)
+            total += len(chunk)
+        self.offered = total
+        return parts[0] if len(parts) == 1 else parts
 
     def consume(self, count: int) -> None:
-        """Drop `count` bytes, at most what front() gave."""
+        """Drop `count` bytes from the front."""
         chunks = self._chunks
         self.size -= count
         self.flushed_size -= count
-        if count < len(chunks[0]):
-            chunks[0] = memoryview(chunks[0])[count:]
-        else:
-            del chunks[0]
-            self._flushed_chunks -= 1
+        while count:
+            chunk = chunks[self._first]
+            size = len(chunk)
+            if count >= size:
+                count -= size
+                self._drop_first()
+            elif type(chunk) is bytearray:
+                del chunk[:count]
+                return
+            else:
+                chunks[self._first] = memoryview(chunk)[count:]
+                return
+
+    def drop_region(self) -> None:
+        self.regions -= 1
+        self._drop_first()
+
+    def _drop_first(self) -> None:
+        self._chunks[self._first] = None
+        self._first += 1
+        if 2 * self._first >= len(self._chunks):
+            del self._chunks[: self._first]
+            self._first = 0
 
     def drop_unflushed(self) -> None:
-        del self._chunks[self._flushed_chunks :]
-        self.size = self.flushed_size
+        while self.size > self.flushed_size:
+            chunk = self._chunks.pop()
+            excess = min(self.size - self.flushed_size, len(chunk))
+            self.size -= excess
+            if excess < len(chunk):
+                self._chunks.append(chunk[:-excess])
+        if self._first == len(self._chunks):
+            self._chunks.clear()
+            self._first = 0
 
-    def clear(self) -> None:
-        self._flushed_chunks = 0
-        self.flushed_size = 0
-        self.drop_unflushed()
+    def clear(self, error: BaseException | None) -> None:
+        chunks, self._chunks = self._chunks, []
+        self._first = self.size = self.flushed_size = self.regions = 0
+        for chunk in chunks:
+            if type(chunk) is FileRegion:
+                chunk.end(error or ConnectionAbortedError("the connection was closed"))
 
 
 def as_bytes(data: Any) -> bytes:

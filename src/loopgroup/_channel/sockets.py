@@ -1,26 +1,32 @@
-"""Small things that are done to a socket once in its life."""
+"""Small things that are asked of a socket, or done to it once in its life."""
 
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import functools
 import socket
 import struct
+import termios
 from typing import Any
 
 from .._selectors.portable import receive_once
 
 _DISCARDED_READS = 128
-_DISCARD_SIZE = 32 * 1024
+DISCARD_SIZE = 32 * 1024
 
 
-def addresses_of(sock: socket.socket) -> tuple[Any, Any]:
-    local = remote = None
-    with contextlib.suppress(OSError):
+def addresses_of(sock: socket.socket, remote: Any = None) -> tuple[Any, Any]:
+    """Pass `remote` if accept() gave it: after a reset, the socket no longer knows it."""
+    local = None
+    try:
         local = _shared(sock.getsockname())
-        remote = sock.getpeername()
-        if isinstance(remote, tuple):
-            remote = (_shared(remote[0]), *remote[1:])
+        if remote is None:
+            remote = sock.getpeername()
+    except OSError:
+        pass
+    if isinstance(remote, tuple):
+        remote = (_shared(remote[0]), *remote[1:])
     return local, remote
 
 
@@ -28,6 +34,28 @@ def addresses_of(sock: socket.socket) -> tuple[Any, Any]:
 def _shared(address: Any) -> Any:
     """Connections repeat their local address, and often a proxy's. One copy will do."""
     return address
+
+
+def as_pair(address: tuple[Any, ...]) -> tuple[str, int]:
+    """An IP address as anyio gives it, with any IPv6 scope inside the host."""
+    host, port, *ipv6 = address
+    return (f"{host.partition('%')[0]}%{ipv6[1]}" if ipv6 and ipv6[1] else host), port
+
+
+def unacknowledged(sock: socket.socket) -> int:
+    """How much the kernel still holds for the peer; 0 on a system that does not say."""
+    try:
+        count: int = struct.unpack("i", fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)))[0]
+    except (OSError, ValueError):
+        return 0
+    return count
+
+
+def send_eof(sock: socket.socket) -> None:
+    try:
+        sock.shutdown(socket.SHUT_WR)
+    except OSError:
+        pass  # The peer has gone, which reading will report.
 
 
 def reset_on_close(sock: socket.socket) -> None:
@@ -38,7 +66,7 @@ def reset_on_close(sock: socket.socket) -> None:
 def close_quietly(sock: socket.socket) -> None:
     """Closing a socket with unread bytes resets it, and loses what it has yet to send."""
     for _ in range(_DISCARDED_READS):
-        data = receive_once(sock, _DISCARD_SIZE)
-        if not isinstance(data, bytes) or len(data) < _DISCARD_SIZE:
+        data = receive_once(sock, DISCARD_SIZE)
+        if not isinstance(data, bytes) or len(data) < DISCARD_SIZE:
             break
     sock.close()

@@ -1,239 +1,149 @@
-"""A channel as anyio streams, for a task on any thread.
-
-Each call waits first and acts last, on the caller's own thread. So a call that is
-cancelled has done nothing.
-"""
+"""A channel as anyio streams."""
 
 from __future__ import annotations
 
 import socket
 from collections.abc import Callable, Coroutine, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import anyio
-from anyio.abc import ObjectStream, SocketAttribute, SocketStream, UDPSocket
-from anyio.streams.tls import TLSAttribute
+from anyio.abc import ObjectStream, SocketStream, UDPSocket
 
 from .._bridge.cancellation import INTERRUPTIONS
-from .._bridge.waiter import Waiter, checkpoint
-from .blame import about, input_error, output_error
-from .inbox import NOTHING, Inbox
-from .outbound import as_bytes
+from .._bridge.waiter import checkpoint
+from . import operations
+from .attributes import attributes_of
+from .blame import broken_error
+from .core import Core
+from .inbox import NOTHING
+from .mailbox import wait_until
+from .stream_io import StreamIO
 
 if TYPE_CHECKING:
-    from .channel import Channel
+    from typing_extensions import TypeVar
+
+    from .channel import Channel  # These public types name each other.
+
+    T = TypeVar("T", default=Any)
+else:
+    from typing import TypeVar
+
+    T = TypeVar("T")
+
+# The extra attribute that leads to the channel, even through anyio's wrappers.
+CHANNEL = object()
 
 # How long a cancelled aclose() gives the loop to release the descriptor.
 _ABORT_GRACE = 0.25
 
 
-class _Ends:
-    """What both kinds of stream do."""
+class _Stream:
+    """What both kinds do."""
 
-    def __init__(self, channel: Channel, inbox: Inbox) -> None:
-        self.channel = channel
+    def __init__(self, core: Core, is_exclusive: bool = False) -> None:
+        self.channel: Channel = core.channel
         """The channel under this stream."""
-        self._inbox = inbox
-        # Only ever set to true, by any thread.
-        self._is_closed = False
-        self._told_of_loss = False
-
-    def _take(self, max_bytes: int) -> Any:
-        if self._is_closed:
-            raise anyio.ClosedResourceError("this stream was closed")
-        inbox = self._inbox
-        message = inbox.take(max_bytes)
-        if message is NOTHING:
-            if inbox.is_spent():
-                raise input_error(self.channel)
-        elif inbox.was_full and inbox.claim_resume():
-            self.channel._on_loop(self.channel._resume_reading)
-        return message
-
-    async def _wait_for_room(self) -> None:
-        channel = self.channel
-        while not self._is_closed:
-            waiter = Waiter()
-            with channel._lock:
-                if not channel._must_wait_to_send():
-                    break
-                channel._senders = [*(channel._senders or ()), waiter]
-            channel.flush()  # Unflushed writes count too, and would never leave.
-            try:
-                await waiter.wait()
-            except BaseException:
-                with channel._lock:
-                    channel._senders = [w for w in channel._senders or () if w is not waiter]
-                raise
-        self._require_output()
-
-    def _require_output(self) -> None:
-        channel = self.channel
-        if self._is_closed:
-            raise anyio.ClosedResourceError("this stream was closed")
-        if channel._output_shut:
-            raise anyio.ClosedResourceError("EOF was already sent on this stream")
-        if channel._close_requested or channel._connection.output_closed:
-            self._told_of_loss = True
-            raise output_error(channel)
+        self._core = core
+        self._io = StreamIO(core, is_exclusive)
 
     async def send_eof(self) -> None:
         """Send EOF (close_notify, over TLS) after what was sent. Receiving goes on."""
         await checkpoint()
-        if self._is_closed:
+        if self._core.mailbox.is_stream_closed:
             raise anyio.ClosedResourceError("this stream was closed")
+        self._io.raise_refusal(True)
         self.channel.flush()
         self.channel.shutdown_output()
 
     async def aclose(self) -> None:
         """Close once the kernel has taken what was sent.
 
-        Raises `BrokenResourceError` if that takes more than the channel's `close_timeout`,
-        or fails. If cancelled, it tries one write and aborts.
+        Raises `BrokenResourceError` if that fails, or if the peer takes nothing for the
+        channel's `close_timeout`. If cancelled, it tries one write and aborts.
         """
-        channel = self.channel
-        self._is_closed = True
-        self._inbox.end()
-        channel.flush()
-        closed = channel.close()
+        core, mailbox = self._core, self._core.mailbox
+        watchers = mailbox.watchers()
+        mailbox.is_stream_closed = mailbox.is_closing = True
+        mailbox.end_input()
+        mailbox.wake_senders()
+        mailbox.call(core.flush_and_close)
         try:
-            await closed.wait()
+            await checkpoint()
+            await wait_until(watchers, lambda: mailbox.is_closed)
         except INTERRUPTIONS:
-            channel.abort()
+            self.channel.abort()
             with anyio.move_on_after(_ABORT_GRACE, shield=True):
-                await closed.wait()
+                await wait_until(watchers, lambda: mailbox.is_closed)
             raise
-        if channel._connection.lost_output and not self._told_of_loss:
-            self._told_of_loss = True
-            error = anyio.BrokenResourceError("the connection ended with bytes still unsent")
-            raise about(channel, error) from channel._connection.error
+        if mailbox.refusals and core.refusals is not None:
+            for refusal in core.refusals.take_all():
+                raise refusal
+        if core.connection.lost_output and not self._io.told_of_loss:
+            self._io.told_of_loss = True
+            text = "the connection ended with bytes still unsent"
+            raise broken_error(mailbox, core.connection.error, text)
 
     @property
     def _raw_socket(self) -> socket.socket:
-        sock: socket.socket = self.channel._connection.sock
+        sock: socket.socket = self._core.connection.sock
         return sock
 
     @property
     def extra_attributes(self) -> Mapping[Any, Callable[[], Any]]:
-        channel = self.channel
-        sock = self._raw_socket
-        is_ip = sock.family in (socket.AF_INET, socket.AF_INET6)
-        attributes: dict[Any, Callable[[], Any]] = {
-            SocketAttribute.raw_socket: lambda: sock,
-            SocketAttribute.family: lambda: sock.family,
-        }
-        for address, key, port_key in (
-            (channel.local_address, SocketAttribute.local_address, SocketAttribute.local_port),
-            (channel.remote_address, SocketAttribute.remote_address, SocketAttribute.remote_port),
-        ):
-            if address is not None:
-                attributes[key] = _constant(_as_anyio_address(address) if is_ip else address)
-                if is_ip:
-                    attributes[port_key] = _constant(address[1])
-        if channel._tls is not None:
-            session = channel._tls.session
-            attributes |= {
-                TLSAttribute.alpn_protocol: session.selected_alpn_protocol,
-                TLSAttribute.channel_binding_tls_unique: session.get_channel_binding,
-                TLSAttribute.cipher: session.cipher,
-                TLSAttribute.peer_certificate: session.getpeercert,
-                TLSAttribute.peer_certificate_binary: lambda: session.getpeercert(True),
-                TLSAttribute.server_side: lambda: session.server_side,
-                TLSAttribute.shared_ciphers: session.shared_ciphers,
-                TLSAttribute.standard_compatible: lambda: True,
-                TLSAttribute.ssl_object: lambda: session,
-                TLSAttribute.tls_version: session.version,
-            }
-        return attributes
+        return {**attributes_of(self._core.connection), CHANNEL: lambda: self.channel}
 
 
-class ByteStream(_Ends, SocketStream):
+class ByteStream(_Stream, SocketStream):
     """What `channel.stream()` gives. One task may receive, and one send, at a time."""
 
-    def __init__(self, channel: Channel, inbox: Inbox) -> None:
-        super().__init__(channel, inbox)
-        self._tail = channel._pipeline._tail
-        # Only to tell callers of their mistake. Two threads that both get past one of
-        # these do no harm, since the inbox and the channel have their own locks.
-        self._is_receiving = self._is_sending = False
+    def __init__(self, core: Core) -> None:
+        super().__init__(core, True)
 
     async def receive(self, max_bytes: int = 65536) -> bytes:
-        return await self._receive(max_bytes, False)
-
-    def __anext__(self) -> Coroutine[Any, Any, bytes]:
-        return self._receive(65536, True)  # One frame fewer than anyio's, for each message.
-
-    async def _receive(self, max_bytes: int, is_iterating: bool) -> bytes:
         if max_bytes < 1:
             raise ValueError(f"max_bytes must be at least 1, not {max_bytes}")
-        if self._is_receiving:
-            raise anyio.BusyResourceError("reading from")
-        self._is_receiving = True
-        waiter = None
+        data: bytes = await self._io.receive(max_bytes, False)
+        return data
+
+    def __anext__(self) -> Coroutine[Any, Any, bytes]:
+        return self._io.receive(65536, True)
+
+    async def send(self, item: bytes | bytearray | memoryview) -> None:
+        await self._io.send(item)
+
+    async def wait_writable(self) -> None:
+        """Wait as `send` would, and raise what it would, without sending."""
+        await self._io.send(NOTHING)
+
+    async def send_file(self, file: IO[bytes], offset: int = 0, count: int | None = None) -> int:
+        """Send `count` bytes of a binary file from `offset`, or up to its end. Return how many.
+
+        It keeps its place among other writes, and leaves the file after the last byte sent.
+        If it is cancelled after any byte has gone, the channel is aborted.
+        """
+        self._io.begin_sending()
         try:
-            while True:
-                waiter = self._inbox.waiter()
-                await (checkpoint() if waiter is None else waiter.wait())
-                data: bytes = self._take(max_bytes)
-                if data is not NOTHING and data:  # To a byte stream, an empty frame is nothing.
-                    return data
-        except BaseException as error:
-            if waiter is not None:
-                self._inbox.forget(waiter)
-            if is_iterating and isinstance(error, anyio.EndOfStream):
-                raise StopAsyncIteration from None
-            raise
+            self._io.require_output()
+            self._io.raise_refusal(True)
+            return await operations.send_file(self._core, file, offset, count)
         finally:
-            self._is_receiving = False
-
-    async def send(self, item: bytes) -> None:
-        if type(item) is not bytes:
-            item = as_bytes(item)
-        if self._is_sending:
-            raise anyio.BusyResourceError("writing to")
-        self._is_sending = True
-        try:
-            await checkpoint()
-            channel = self.channel
-            if channel._close_requested or channel._output_shut or not channel.is_writable:
-                await self._wait_for_room()
-            self._tail.write_and_flush(item)
-        finally:
-            self._is_sending = False
+            self._io.is_sending = False
 
 
-class MessageStream(_Ends, ObjectStream[Any]):
+class MessageStream(_Stream, ObjectStream[T]):
     """What `channel.messages()` gives. Any number of tasks may share it."""
 
-    async def receive(self) -> Any:
-        while True:
-            waiter = self._inbox.waiter()
-            try:
-                await (checkpoint() if waiter is None else waiter.wait())
-            except BaseException:
-                if waiter is not None:
-                    self._inbox.forget(waiter)
-                raise
-            message = self._take(0)
-            if message is not NOTHING:
-                return message
+    async def receive(self) -> T:
+        message: T = await self._io.receive(0, False)
+        return message
 
-    async def send(self, item: Any) -> None:
-        await checkpoint()
-        channel = self.channel
-        if channel._close_requested or channel._output_shut or not channel.is_writable:
-            await self._wait_for_room()
-        channel.write_and_flush(item)
+    def __anext__(self) -> Coroutine[Any, Any, T]:
+        return self._io.receive(0, True)
+
+    async def send(self, item: T) -> None:
+        """If an encoder refuses it, this raises; from another thread, the task's next call does."""
+        await self._io.send(item)
 
 
-class DatagramStream(MessageStream, UDPSocket):
+class DatagramStream(MessageStream[Any], UDPSocket):
     """A datagram channel's `messages()`, which has anyio's `sendto` as well."""
-
-
-def _constant(value: Any) -> Callable[[], Any]:
-    return lambda: value
-
-
-def _as_anyio_address(address: tuple[Any, ...]) -> tuple[str, int]:
-    host, port, *ipv6 = address
-    return (f"{host}%{ipv6[1]}" if ipv6 and ipv6[1] else host), port

@@ -1,214 +1,228 @@
-"""TLS between a connection and its face. `ssl` does the records."""
+"""One TLS session, as a codec between plaintext and records. `ssl` does the records."""
 
 from __future__ import annotations
 
 import ssl
 from collections.abc import Callable
-from contextvars import Context
-from math import inf
+from ssl import SSLError, SSLWantReadError, SSLZeroReturnError
 from typing import Any
 
-from .._turn.callbacks import TimerHandle
-from .connection import BY_SETUP, BY_USER, Connection
-from .face import Face, Sink
-from .outbound import as_bytes
-from .sockets import close_quietly
+from .file_region import FileRegion
+from .outbound import Outbound
 
+# A memory BIO never shrinks, so each is given little more than one record at a time.
 _RECORD_SIZE = 16 * 1024
-# A TLS 1.3 server sends session tickets just after the handshake. If they find the socket
-# closed, the kernel resets it and drops what it has yet to send. So a client that has
-# written, and heard nothing since the handshake, waits this long for them before it closes.
-_TICKET_WAIT = 0.5
+_SEALED_RECORD_SIZE = _RECORD_SIZE + 512
+# A file is encrypted only this far ahead of the socket.
+_FILE_AHEAD = 256 * 1024
 
 
-class TlsLayer(Face):
-    """Loop thread only, except that any thread may read `is_closing`.
+class Tls:
+    """Loop thread only. It knows no socket: records come as arguments, and go to `outbound`.
 
-    It shakes hands, then pauses the connection and calls `on_ready(None)`. If that fails,
-    the connection closes, and `on_ready` is given the reason.
+    It raises nothing. Its connection looks at `failure` and `has_eof` after each call.
     """
 
+    __slots__ = (
+        "_incoming",
+        "_is_ending",
+        "_outbound",
+        "_outgoing",
+        "ahead",
+        "below",
+        "expects_verdict",
+        "failure",
+        "has_ended",
+        "has_eof",
+        "has_heard",
+        "has_written",
+        "held",
+        "is_established",
+        "on_ready",
+        "session",
+    )
+
     def __init__(
-        self,
-        connection: Connection,
-        context: ssl.SSLContext,
-        server_hostname: str | None,
-        *,
-        server_side: bool,
-        on_ready: Callable[[BaseException | None], None],
+        self, context: ssl.SSLContext, server_side: bool, hostname: str | None, outbound: Outbound
     ) -> None:
-        self._connection = connection
         self._incoming = ssl.MemoryBIO()
         self._outgoing = ssl.MemoryBIO()
-        self.session = context.wrap_bio(
-            self._incoming, self._outgoing, server_side, server_hostname
-        )
-        self.face = Face()
-        self._on_ready: Callable[[BaseException | None], None] | None = on_ready
-        self._input_closed = False
-        self._timer: TimerHandle | None = None  # For the handshake, and later for the tickets.
-        self._expects_tickets = False
-        self._has_written = False
-        self.is_closing = False
-        self._close_by = inf
+        self._outbound = outbound
+        self.session = context.wrap_bio(self._incoming, self._outgoing, server_side, hostname)
+        self.below: Tls | None = None  # The session that carries this one, as to a proxy.
+        self.ahead = b""  # Its first records, read before it began.
+        self.on_ready: Callable[[BaseException | None], None] | None = None
+        # Plaintext that waits for a handshake to finish, or behind a file.
+        self.held: Outbound | None = None
+        self.failure: BaseException | None = None
+        self.is_established = False
+        self.has_eof = False  # The peer's close_notify has come.
+        self.has_written = self.has_heard = False  # Since the handshake.
+        # A TLS 1.3 client's handshake ends before the server has judged it.
+        self.expects_verdict = False
+        self._is_ending = False
+        self.has_ended = False  # Our close_notify is out.
 
-    def shake_hands(self, timeout: float) -> None:
-        connection = self._connection
-        late = TimeoutError(f"the TLS handshake took more than {timeout:g} s")
-        self._timer = connection.turn.callbacks.call_later(
-            timeout, connection.fail, late, context=Context()
-        )
-        connection.face = self
-        connection.resume(BY_SETUP)
-        self._continue_handshake()
-
-    def _continue_handshake(self) -> None:
+    def decrypt(self, records: bytes) -> bytes:
+        """All of it at once: OpenSSL rejects records that still wait when close_notify is sent."""
+        if self.below is not None:
+            records = self.below.decrypt(records)
+        if self.ahead:
+            records, self.ahead = self.ahead + records, b""
+        self.expects_verdict, self.has_heard = False, self.is_established
+        plaintext: list[bytes] = []
         try:
-            self.session.do_handshake()
-        except ssl.SSLWantReadError:
-            self._send_records()
-        except ssl.SSLError as error:
-            self._fail(error)
-        else:
-            self._send_records()
-            # What followed the handshake waits, under the connection's flow control, for
-            # the face that is about to be attached.
-            self._connection.pause(BY_SETUP)
-            session = self.session
-            self._expects_tickets = not session.server_side and session.version() == "TLSv1.3"
-            self._connection.unread(self._incoming.read())
-            self._report_ready(None)
+            if not self.has_eof and self.failure is None:
+                self._read_records(records, plaintext)
+        except SSLZeroReturnError:
+            self.has_eof = True
+        except Exception as error:  # A context's own verification may raise anything.
+            self.failure = error
+        if self._outgoing.pending:
+            self._emit()
+        if self.below is not None:
+            self.failure = self.failure or self.below.failure
+        return plaintext[0] if len(plaintext) == 1 else b"".join(plaintext)
 
-    def _report_ready(self, error: BaseException | None) -> None:
-        on_ready, self._on_ready = self._on_ready, None
-        assert on_ready is not None
-        self._cancel_timer()
-        on_ready(error)
-
-    def _cancel_timer(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
-
-    def _send_records(self) -> None:
-        if self._outgoing.pending and not self._connection.output_closed:
-            self._connection.write(self._outgoing.read())
-            self._connection.flush()
-
-    def _fail(self, error: ssl.SSLError) -> None:
-        self._send_records()  # The alert that tells the peer why.
-        self._connection.fail(error)
-
-    # ---- From the connection ----
-
-    def on_data(self, data: Any) -> None:
-        self._expects_tickets = False
-        if self.is_closing:
-            return self._close_now()
-        if self._input_closed:
-            return
-        self._incoming.write(data)
-        if self._on_ready is not None:
-            self._continue_handshake()
-            return
-        # Decrypt all of it before any is delivered: the face may answer with
-        # close_notify, and OpenSSL then rejects records that are still waiting.
-        plaintext = []
-        failure = None
-        try:
-            while chunk := self.session.read(_RECORD_SIZE):
-                plaintext.append(chunk)
-                if not self._incoming.pending:
-                    break
-            else:
-                self._input_closed = True
-        except ssl.SSLWantReadError:
-            pass
-        except ssl.SSLZeroReturnError:
-            self._input_closed = True
-        except ssl.SSLError as error:
-            failure = error
-        self._send_records()
-        if plaintext:
-            self.face.on_data(b"".join(plaintext))
-        elif self._connection.pauses:
-            self._connection.request_read()  # The read that was asked for gave nothing.
-        if failure is not None:
-            self._fail(failure)
-        elif self._input_closed:
-            self._connection.end_input()
-
-    def on_eof(self) -> None:
-        if self.is_closing:
-            self._close_now()
-        elif self._input_closed:
-            self.face.on_eof()
-        else:
-            self._connection.fail(
-                ssl.SSLEOFError(
-                    ssl.SSL_ERROR_EOF, "the stream was cut short: it ended without close_notify"
+    def _read_records(self, records: bytes, plaintext: list[bytes]) -> None:
+        incoming = self._incoming
+        fed = pending = 0
+        size = len(records)
+        while True:
+            if fed < size and pending < _SEALED_RECORD_SIZE:
+                is_small = size <= _SEALED_RECORD_SIZE
+                fed += incoming.write(
+                    records if is_small else memoryview(records)[fed : fed + _SEALED_RECORD_SIZE]
                 )
-            )
-
-    def on_writability(self) -> None:
-        self.face.on_writability()
-
-    def on_loop_closing(self, sink: Sink) -> None:
-        self.face.on_loop_closing(self)
-
-    def on_closed(self, error: BaseException | None) -> None:
-        face, self.face = self.face, Face()
-        self._cancel_timer()
-        if self._on_ready is None:
-            face.on_closed(error)
-        else:
-            close_quietly(self._connection.sock)
-            self._report_ready(error or ConnectionAbortedError("closed during the TLS handshake"))
-
-    # ---- From the face ----
-
-    def write(self, data: Any) -> None:
-        if type(data) is not bytes:
-            data = as_bytes(data)
-        if data and not self._connection.output_closed:
-            self._has_written = True
             try:
-                self.session.write(data)
-                data = self._outgoing.read()
-            except ssl.SSLError as error:  # The peer's doing, such as a renegotiation.
-                self._fail(error)
-        self._connection.write(data)  # Which, once closed, only notes the loss.
+                if not self.is_established:
+                    self.session.do_handshake()
+                    self.is_established = True
+                elif chunk := self.session.read(_RECORD_SIZE):
+                    plaintext.append(chunk)
+                else:
+                    self.has_eof = True
+                    return
+            except SSLWantReadError:
+                if fed == size:
+                    return
+            pending = incoming.pending
+            if fed == size and not pending:
+                return
 
-    def flush(self) -> None:
-        self._connection.flush()
+    def write(self, data: bytes) -> None:
+        self.has_written = True
+        if self.held is None:
+            taken = self._encrypt(data) if self.is_established else 0
+            if taken == len(data):
+                return
+            data = data[taken:]
+            self.held = Outbound()
+        self.held.add(data)
 
-    def shutdown_output(self) -> None:
-        self._say_goodbye()
-        self._connection.output_closed = True
+    def add_region(self, region: FileRegion) -> None:
+        if self.held is None:
+            self.held = Outbound()
+        self.held.add_region(region)
 
-    def close(self, timeout: float) -> None:
-        connection = self._connection
-        self.shutdown_output()
-        self.is_closing = True
-        now = connection.turn.now()
-        self._close_by = min(self._close_by, now + timeout)
-        waits = self._expects_tickets and self._has_written and timeout > _TICKET_WAIT
-        if not waits or connection.closing:
-            self._close_now()
-        elif self._timer is None:
-            connection.resume(BY_USER)
-            self._timer = connection.turn.callbacks.call_at(
-                now + _TICKET_WAIT, self._close_now, context=Context()
-            )
+    def _encrypt(self, data: Any) -> int:
+        """Count what was taken. The rest must be offered again, once the peer has spoken."""
+        taken = 0
+        size = len(data)
+        try:
+            while taken < size:
+                is_small = size <= _RECORD_SIZE and not taken
+                taken += self.session.write(
+                    data if is_small else memoryview(data)[taken : taken + _RECORD_SIZE]
+                )
+                self._emit()
+        except SSLWantReadError:
+            self._emit()
+        except SSLError as error:
+            self.failure = self.failure or error
+        return taken
 
-    def _close_now(self) -> None:
-        self._connection.close(max(self._close_by - self._connection.turn.now(), 0))
+    def _emit(self) -> None:
+        records = self._outgoing.read()
+        if not records or self.has_ended:
+            pass
+        elif self.below is None:
+            self._outbound.add(records)
+        else:
+            self.below.write(records)
 
-    def _say_goodbye(self) -> None:
-        """Send close_notify, without waiting for the peer's. Earlier records go first."""
-        if not self._connection.output_closed:
+    def end(self) -> None:
+        """Send close_notify after what is held, without waiting for the peer's."""
+        self._is_ending = True
+        self.pump()
+
+    def pump(self) -> None:
+        """Encrypt whatever is held and can go now."""
+        if self.below is not None:
+            self.below.pump()
+        if not self.is_established:
+            return
+        while self.held is not None:
+            if not self._pump_first(self.held):
+                return
+        if self._is_ending and not self.has_ended:
             try:
                 self.session.unwrap()
-            except ssl.SSLError:
+            except SSLError:
                 pass  # It wants to read the answer.
-            self._send_records()
+            self._emit()
+            self.has_ended = True
+            if self.below is not None:
+                self.below.end()
+
+    def _pump_first(self, held: Outbound) -> bool:
+        held.flush()
+        if not held.has_flushed():
+            self.held = None
+            return True
+        first = held.first()
+        if type(first) is not FileRegion:
+            size = len(first)
+            taken = self._encrypt(first)
+            held.consume(taken)
+            return taken == size
+        if self._outbound.size >= _FILE_AHEAD or (self.below and self.below.held is not None):
+            return False
+        data = first.read()
+        taken = self._encrypt(data)
+        first.advance(taken)
+        if first.failure is not None and first.sent:
+            self.failure = self.failure or first.failure
+            return False
+        if first.is_done:
+            held.drop_region()
+        return taken == len(data)
+
+    def is_holding(self) -> bool:
+        """Whether something has yet to become records, perhaps for want of the peer's."""
+        if self.held is not None or not self.is_established:
+            return True
+        return self.below is not None and self.below.is_holding()
+
+    def awaits_verdict(self) -> bool:
+        return self.expects_verdict and self.has_written
+
+    def held_size(self) -> int:
+        size = 0 if self.held is None else self.held.size
+        return size if self.below is None else size + self.below.held_size()
+
+    def is_at_eof(self) -> bool:
+        return self.has_eof or (self.below is not None and self.below.is_at_eof())
+
+    def discard(self, error: BaseException | None) -> bool:
+        """Drop what is held, and say whether there was any."""
+        held, self.held = self.held, None
+        if held is not None:
+            held.clear(error)
+        self.has_ended = True
+        return (self.below is not None and self.below.discard(error)) or held is not None
+
+    def report_ready(self, error: BaseException | None) -> None:
+        on_ready, self.on_ready = self.on_ready, None
+        if on_ready is not None:
+            on_ready(error)

@@ -32,11 +32,11 @@ class TrioStream(trio.abc.HalfCloseableStream):
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         with self._sending():
-            await self._stream.send(data)  # type: ignore[arg-type]
+            await self._stream.send(data)
 
     async def wait_send_all_might_not_block(self) -> None:
         with self._sending():
-            await self._stream.send(b"")
+            await self._stream.wait_writable()
 
     async def send_eof(self) -> None:
         with self._sending():

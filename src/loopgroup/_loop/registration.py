@@ -33,7 +33,9 @@ class Registrar:
         claims.require_open_socket(sock)
         if initializer is not None:
             require_plain_function(initializer, "initializer")
-        if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+        if sock.type not in (socket.SOCK_STREAM, socket.SOCK_DGRAM):
+            raise ValueError(f"a channel needs a stream or datagram socket, not {sock.type!r}")
+        if _is_listening(sock):
             raise ValueError("this is a listening socket: pass it to group.serve_socket()")
         fd = claims.claim(sock)
         try:
@@ -48,9 +50,16 @@ class Registrar:
         return channel
 
 
+def _is_listening(sock: socket.socket) -> bool:
+    try:
+        return bool(sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+    except OSError:  # macOS has the name, but not the option. Reading will tell.
+        return False
+
+
 def _register(turn: Turn, sock: socket.socket, initializer: Initializer | None) -> Channel:
     claims.require_open_socket(sock)
-    return open_channel(open_connection(turn, sock), None, initializer)
+    return open_channel(open_connection(turn, sock), initializer)
 
 
 def discard_channel(channel: Channel) -> Future[None]:

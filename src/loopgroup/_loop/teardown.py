@@ -6,8 +6,11 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextvars import Context
+from math import inf
 
 from .._aio.private import AsyncioLoop
+from .._channel.linger import linger_before_exit, stop_lingering
+from .._channel.progress import CLOSE_TIMEOUT
 from .._errors import logger
 from .._turn.job import Job
 
@@ -54,6 +57,7 @@ class Teardown:
         await self._cancel_stray_tasks()
         await self._close_async_generators()
         await self._close_channels()
+        await self._let_sockets_linger()
         await self._aio.shutdown_default_executor()
 
     def without_turns(self) -> None:
@@ -63,6 +67,7 @@ class Teardown:
         for connection in list(self._turn.connections):
             connection.abort()
         self._turn.run_batch()
+        stop_lingering(self._turn)
 
     def notify(self, _cause: object = None) -> None:
         if self._news is not None and not self._news.done():
@@ -111,7 +116,9 @@ class Teardown:
                 if aborting:
                     connection.abort()
                 else:
-                    connection.face.on_loop_closing(connection)
+                    connection.receiver.on_loop_closing()
+                    if not connection.closing:
+                        connection.close(inf, CLOSE_TIMEOUT)
 
             def changed(closing: list[object] = closing, aborting: bool = aborting) -> bool:
                 while closing and closing[-1] not in connections:
@@ -119,6 +126,10 @@ class Teardown:
                 return not closing or aborting != self.abort_channels
 
             await self._until(changed)
+
+    async def _let_sockets_linger(self) -> None:
+        while not self.abort_channels and linger_before_exit(self._turn):
+            await asyncio.sleep(0)
 
     async def _run_hooks(self) -> None:
         while True:

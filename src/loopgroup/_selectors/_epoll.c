@@ -14,21 +14,38 @@
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <time.h>
 #include <unistd.h>
 
 enum { READ = 1, WRITE = 2, RECEIVE = 4 }; /* As in contract.py. */
-enum { MAX_EVENTS = 256 };
+enum { STALE = -1 };                       /* So is this. */
+enum { MAX_EVENTS = 256, MAX_PARTS = 64 };
 /* Reads land on cache-line boundaries: on AMD processors the kernel's copy can be several
  * times slower to an address that is a few bytes past one, as malloc's are. */
 enum { LINE = 64 };
 #define WHOLE_LINES(size) (((size) + LINE - 1) / LINE * LINE)
 
-/* An event's user data is its interest above its descriptor, so no table is needed. */
-#define TAG(fd, interest) ((uint64_t)(interest) << 32 | (uint32_t)(fd))
+/* An event's user data: a serial number for its registration, its interest, its descriptor. */
+#define TAG(fd, interest, serial) \
+    ((uint64_t)(serial) << 35 | (uint64_t)(interest) << 32 | (uint32_t)(fd))
 #define TAG_FD(tag) ((int)(uint32_t)(tag))
-#define TAG_INTEREST(tag) ((int)((tag) >> 32))
+#define TAG_INTEREST(tag) ((int)((tag) >> 32) & 7)
 #define NOTHING_READ PY_SSIZE_T_MIN
+
+/* The start of CPython's socket object, which has no public header. Epoll_watch checks it. */
+typedef struct {
+    PyObject_HEAD
+    int fd;
+} SocketHead;
+
+/* epoll keeps a closed descriptor for as long as a duplicate lives, under a number that may by
+ * now be someone else's. So an event counts only if its tag is the latest for that number, and
+ * the number is read from only while its socket object still has it. */
+typedef struct {
+    uint64_t tag;
+    PyObject *sock; /* Owned; or NULL, if it is not read here or cannot be checked. */
+} Registration;
 
 typedef struct {
     PyObject_HEAD
@@ -41,6 +58,9 @@ typedef struct {
     Py_ssize_t arena_size;
     char *arena; /* A turn's reads, end to end: bytes objects cannot be made without the GIL. */
     PyObject *fileno_name;
+    Registration *registrations; /* By descriptor. */
+    int capacity;
+    uint32_t serial;
     struct epoll_event events[MAX_EVENTS];
     Py_ssize_t received[MAX_EVENTS]; /* A count, a negated errno, or NOTHING_READ. */
 } Epoll;
@@ -48,7 +68,10 @@ typedef struct {
 typedef struct {
     int fd;
     Py_ssize_t result;
-    Py_buffer payload;
+    Py_ssize_t size;
+    Py_ssize_t parts;
+    Py_buffer *buffers;
+    Py_buffer only; /* Spares a lone buffer an allocation. */
 } Send;
 
 typedef struct {
@@ -66,16 +89,30 @@ monotonic(void)
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
+static ssize_t
+send_one(const Send *one)
+{
+    int flags = MSG_DONTWAIT | MSG_NOSIGNAL;
+    if (one->parts == 1) {
+        return send(one->fd, one->buffers->buf, (size_t)one->size, flags);
+    }
+    struct iovec vector[MAX_PARTS];
+    for (Py_ssize_t i = 0; i < one->parts; i++) {
+        vector[i] = (struct iovec){one->buffers[i].buf, (size_t)one->buffers[i].len};
+    }
+    struct msghdr message = {.msg_iov = vector, .msg_iovlen = (size_t)one->parts};
+    return sendmsg(one->fd, &message, flags);
+}
+
 /* True if the kernel took everything. */
 static int
 send_all(Batch *batch)
 {
     int complete = 1;
     for (Send *one = batch->sends; one < batch->sends + batch->count; one++) {
-        ssize_t sent = send(one->fd, one->payload.buf, (size_t)one->payload.len,
-                            MSG_DONTWAIT | MSG_NOSIGNAL);
+        ssize_t sent = send_one(one);
         one->result = sent >= 0 ? sent : (errno == EAGAIN || errno == EINTR) ? 0 : -errno;
-        complete &= one->result == one->payload.len;
+        complete &= one->result == one->size;
     }
     return complete;
 }
@@ -115,6 +152,13 @@ readiness(const struct epoll_event *event)
     return mask & TAG_INTEREST(event->data.u64);
 }
 
+static int
+is_stale(const Epoll *self, uint64_t tag)
+{
+    int fd = TAG_FD(tag);
+    return fd >= 0 && (fd >= self->capacity || self->registrations[fd].tag != tag);
+}
+
 static void
 receive_all(Epoll *self, int count)
 {
@@ -122,7 +166,13 @@ receive_all(Epoll *self, int count)
     for (int i = 0; i < count; i++) {
         uint64_t tag = self->events[i].data.u64;
         self->received[i] = NOTHING_READ;
-        if (!(TAG_INTEREST(tag) & RECEIVE) || !(readiness(&self->events[i]) & READ)) {
+        if (!(TAG_INTEREST(tag) & RECEIVE) || !(readiness(&self->events[i]) & READ) ||
+            is_stale(self, tag)) {
+            continue;
+        }
+        SocketHead *sock = (SocketHead *)self->registrations[TAG_FD(tag)].sock;
+        if (sock != NULL && __atomic_load_n(&sock->fd, __ATOMIC_RELAXED) != TAG_FD(tag)) {
+            self->received[i] = -EBADF;
             continue;
         }
         /* Equal shares of what is left, so the last socket is never crowded out. */
@@ -144,10 +194,37 @@ receive_all(Epoll *self, int count)
 static void
 release_batch(Batch *batch)
 {
-    for (Py_ssize_t i = 0; i < batch->count; i++) {
-        PyBuffer_Release(&batch->sends[i].payload);
+    for (Send *one = batch->sends; one < batch->sends + batch->count; one++) {
+        for (Py_ssize_t i = 0; i < one->parts; i++) {
+            PyBuffer_Release(&one->buffers[i]);
+        }
+        if (one->buffers != &one->only) {
+            PyMem_Free(one->buffers);
+        }
     }
     PyMem_Free(batch->sends);
+}
+
+/* Whether or not this fails, release_batch() can release `one`. */
+static int
+hold_payload(Send *one, PyObject *payload)
+{
+    int is_list = PyList_Check(payload);
+    Py_ssize_t wanted = is_list ? Py_MIN(PyList_GET_SIZE(payload), MAX_PARTS) : 1;
+    one->size = one->parts = 0;
+    one->buffers = wanted > 1 ? PyMem_New(Py_buffer, (size_t)wanted) : &one->only;
+    if (one->buffers == NULL) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    for (; one->parts < wanted; one->parts++) {
+        PyObject *part = is_list ? PyList_GetItem(payload, one->parts) : payload;
+        if (part == NULL || PyObject_GetBuffer(part, &one->buffers[one->parts], PyBUF_SIMPLE) < 0) {
+            return -1;
+        }
+        one->size += one->buffers[one->parts].len;
+    }
+    return 0;
 }
 
 /* args is (socks, payloads, sent). */
@@ -174,7 +251,8 @@ prepare_batch(Epoll *self, PyObject *const *args, Batch *batch)
         one->fd = fd ? (int)PyLong_AsLong(fd) : -1;
         Py_XDECREF(fd);
         PyObject *payload = PyErr_Occurred() ? NULL : PyList_GetItem(args[1], batch->count);
-        if (payload == NULL || PyObject_GetBuffer(payload, &one->payload, PyBUF_SIMPLE) < 0) {
+        if (payload == NULL || hold_payload(one, payload) < 0) {
+            batch->count += payload != NULL;
             release_batch(batch);
             return -1;
         }
@@ -212,6 +290,10 @@ list_events(Epoll *self, int count)
         Py_ssize_t got = self->received[i];
         int mask = readiness(&self->events[i]) & (TAG_INTEREST(tag) & RECEIVE ? WRITE : ~0);
         int failed = 0;
+        if (is_stale(self, tag)) {
+            tag = TAG(STALE, 0, 0);
+            mask = READ;
+        }
         if (got != NOTHING_READ) {
             failed = append_new(found, PyLong_FromLong(TAG_FD(tag))) < 0 ||
                      append_new(found, got < 0 ? PyLong_FromSsize_t(got)
@@ -292,23 +374,53 @@ Epoll_exchange(PyObject *object, PyObject *const *args, Py_ssize_t nargs)
     return list_events(self, count);
 }
 
+static int
+make_room(Epoll *self, int fd)
+{
+    if (fd < self->capacity) {
+        return 0;
+    }
+    size_t capacity = Py_MIN((size_t)fd * 3 / 2 + 64, (size_t)INT_MAX);
+    Registration *grown = PyMem_Realloc(self->registrations, capacity * sizeof(Registration));
+    if (grown == NULL) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    memset(grown + self->capacity, 0, (capacity - (size_t)self->capacity) * sizeof(Registration));
+    self->registrations = grown;
+    self->capacity = (int)capacity;
+    return 0;
+}
+
 static PyObject *
 Epoll_watch(PyObject *object, PyObject *args)
 {
+    Epoll *self = (Epoll *)object;
     int fd, before, interest;
-    PyObject *unused_sock;
-    if (!PyArg_ParseTuple(args, "iiiO", &fd, &before, &interest, &unused_sock)) {
+    PyObject *sock;
+    if (!PyArg_ParseTuple(args, "iiiO", &fd, &before, &interest, &sock)) {
         return NULL;
     }
     struct epoll_event event = {
         .events = (interest & READ ? EPOLLIN : 0) | (interest & WRITE ? EPOLLOUT : 0),
-        .data.u64 = TAG(fd, interest),
+        .data.u64 = TAG(fd, interest, ++self->serial),
     };
     int operation = !before ? EPOLL_CTL_ADD : interest ? EPOLL_CTL_MOD : EPOLL_CTL_DEL;
-    /* Removal fails only if the descriptor was closed, which removed it. */
-    if (epoll_ctl(((Epoll *)object)->epoll_fd, operation, fd, &event) < 0 && interest) {
+    /* Removal fails only if the descriptor was closed. If it lives on, is_stale() will tell. */
+    if (epoll_ctl(self->epoll_fd, operation, fd, &event) < 0 && interest) {
         return PyErr_SetFromErrno(PyExc_OSError);
     }
+    if (fd < 0 || (!interest && fd >= self->capacity)) {
+        Py_RETURN_NONE;
+    }
+    if (make_room(self, fd) < 0) {
+        return NULL;
+    }
+    int is_checkable = interest & RECEIVE &&
+                       Py_TYPE(sock)->tp_basicsize >= (Py_ssize_t)sizeof(SocketHead) &&
+                       ((SocketHead *)sock)->fd == fd;
+    self->registrations[fd].tag = interest ? event.data.u64 : 0;
+    Py_XSETREF(self->registrations[fd].sock, is_checkable ? Py_NewRef(sock) : NULL);
     Py_RETURN_NONE;
 }
 
@@ -331,6 +443,12 @@ release(Epoll *self)
         close(self->wake_fd);
     }
     self->epoll_fd = self->wake_fd = -1;
+    while (self->capacity) {
+        self->capacity--;
+        Py_CLEAR(self->registrations[self->capacity].sock);
+    }
+    PyMem_Free(self->registrations);
+    self->registrations = NULL;
     free(self->arena);
     self->arena = NULL;
 }
@@ -368,7 +486,7 @@ Epoll_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
     }
     /* Edge-triggered, so each write is one event and the counter need never be read. Its
      * tag has no interest, which keeps it out of the results. */
-    struct epoll_event bell = {.events = EPOLLIN | EPOLLET, .data.u64 = TAG(-1, 0)};
+    struct epoll_event bell = {.events = EPOLLIN | EPOLLET, .data.u64 = TAG(-1, 0, 0)};
     if ((self->epoll_fd = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
         (self->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0 ||
         epoll_ctl(self->epoll_fd, EPOLL_CTL_ADD, self->wake_fd, &bell) < 0) {

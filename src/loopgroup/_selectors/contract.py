@@ -14,7 +14,13 @@ READ_LIMIT = 256 * 1024
 # The most that all sockets together give in one turn.
 TURN_READ_LIMIT = 4 * 1024 * 1024
 
-Payload: TypeAlias = bytes | memoryview
+Buffer: TypeAlias = bytes | bytearray | memoryview
+# A list goes in one vectored call.
+Payload: TypeAlias = Buffer | list[Buffer]
+
+# In place of a descriptor: the kernel reports one that was closed while it was watched, and that
+# lives on in a duplicate. Only a new selector is rid of it.
+STALE = -1
 
 # Descriptors and findings, alternating. A finding is the bytes received (empty at EOF),
 # a mask of READ and WRITE, or a negated errno.

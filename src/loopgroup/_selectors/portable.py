@@ -16,6 +16,8 @@ _SELECT_LIMIT = 1024  # FD_SETSIZE
 def send_once(sock: socket.socket, payload: Payload) -> int:
     """The count of bytes that the kernel took, or a negated errno."""
     try:
+        if isinstance(payload, list):
+            return sock.sendmsg(payload, (), _NO_SIGNAL)
         return sock.send(payload, _NO_SIGNAL)
     except (BlockingIOError, InterruptedError):
         return 0
@@ -31,6 +33,10 @@ def receive_once(sock: socket.socket, limit: int) -> bytes | int | None:
         return None
     except OSError as error:
         return -(error.errno or errno.EIO)
+
+
+def _size_of(payload: Payload) -> int:
+    return sum(map(len, payload)) if isinstance(payload, list) else len(payload)
 
 
 class PortableSelector:
@@ -84,7 +90,7 @@ class PortableSelector:
     ) -> Events:
         if socks:
             self.send(socks, payloads, sent)
-            if sum(sent) < sum(map(len, payloads)):
+            if sum(sent) < sum(map(_size_of, payloads)):
                 timeout = 0
         started = time.monotonic()
         ready = self._selector.select(timeout)

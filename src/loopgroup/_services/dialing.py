@@ -14,10 +14,10 @@ import anyio
 
 from .._bridge.waiter import Waiter
 from .._channel import claims
-from .._channel.channel import Channel
+from .._channel.channel import Channel, core_of
 from .._channel.connection import Connection
+from .._channel.handshake import shake_hands
 from .._channel.opening import Initializer, open_channel, open_connection
-from .._channel.tls import TlsLayer
 from .._turn.poller import os_error
 from .._turn.turn import Turn
 from . import socket_options
@@ -112,41 +112,34 @@ async def establish(
     messages: bool,
 ) -> Any:
     """Make `sock` a channel, and return its stream. It is closed if this fails."""
-    claims.claim(sock)
+    fd = claims.claim(sock)
     connection = open_connection(turn, sock)
-    layer = None
     try:
         if tls is not None:
-            layer = await _shake_hands(connection, tls, server_hostname, handshake_timeout)
+            await _shake_hands(connection, tls, server_hostname, handshake_timeout)
     except BaseException:
         connection.abort()
-        claims.release(connection.fd, sock)
-        sock.close()
+        claims.release(fd, sock)
+        connection.release_socket()
         raise
 
     def initialize(channel: Channel) -> None:
         if initializer is not None:
             initializer(channel)
-        if channel._stream is None:  # Taken now, so that an early EOF leaves the output open.
+        if not core_of(channel).mailbox.has_stream:  # So that an early EOF leaves the output open.
             channel.messages() if messages else channel.stream()
 
-    return open_channel(connection, layer, initialize)._stream
+    return core_of(open_channel(connection, initialize)).mailbox.stream()
 
 
 async def _shake_hands(
-    connection: Connection, context: ssl.SSLContext, server_hostname: str | None, timeout: float
-) -> TlsLayer:
+    connection: Connection, context: ssl.SSLContext, hostname: str | None, timeout: float
+) -> None:
     done = Waiter()
-    failures: list[BaseException] = []
-
-    def on_ready(error: BaseException | None) -> None:
-        if error is not None:
-            failures.append(error)
-        done.wake()
-
-    layer = TlsLayer(connection, context, server_hostname, server_side=False, on_ready=on_ready)
-    layer.shake_hands(timeout)
+    tls = shake_hands(
+        connection, context, done.wake, server_side=False, hostname=hostname, timeout=timeout
+    )
     await done.wait()
-    if failures or connection.closed:
-        raise (failures[0] if failures else connection.error or ConnectionAbortedError())
-    return layer
+    if connection.closed:
+        raise connection.error or ConnectionAbortedError("closed during the TLS handshake")
+    tls.expects_verdict = tls.session.version() == "TLSv1.3" and not tls.has_heard

@@ -10,8 +10,8 @@ cdef class Watch(Runnable):
     cdef readonly object sock
     cpdef collect(self, finding)
     cpdef next_payload(self)
-    cpdef bint awaits_send(self, Py_ssize_t size) except -1
-    cpdef note_sent(self, Py_ssize_t count, Py_ssize_t size)
+    cpdef bint awaits_send(self) except -1
+    cpdef note_sent(self, Py_ssize_t count)
     cpdef send_now(self)
 
 cdef class Poller:
@@ -19,6 +19,7 @@ cdef class Poller:
     cdef object _open
     cdef Callbacks _callbacks
     cdef readonly dict watches
+    cdef readonly set lingering
     cdef list flushed
     cdef double flushed_at
     cdef readonly long long rebuilds
@@ -29,5 +30,5 @@ cdef class Poller:
         found=Py_ssize_t, index=Py_ssize_t, watch=Watch,
     )
     cdef Py_ssize_t exchange(self, timeout, bint select) except -1
-    @cython.locals(found=Py_ssize_t, index=Py_ssize_t, target=Watch)
+    @cython.locals(found=Py_ssize_t, index=Py_ssize_t, target=Watch, has_stale=bint)
     cdef Py_ssize_t _hand_out(self, list events) except -1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from socket import socket
 from time import monotonic
 from typing import Any
 
-from .._selectors.contract import READ, WRITE, Payload, Selector
+from .._selectors.contract import READ, STALE, WRITE, Payload, Selector
 from .callbacks import Callbacks, Handle, Runnable
 
 _NONE: list[Any] = []  # Never changed: with nothing to send, nothing is reported as sent.
@@ -44,12 +45,12 @@ class Watch(Runnable):
     def next_payload(self) -> Payload | None:
         return None
 
-    def awaits_send(self, size: int) -> bool:
-        """Whether there is more to do once `size` bytes have gone, so the loop may not sleep."""
+    def awaits_send(self) -> bool:
+        """Whether there is more to do once that payload has gone, so the loop may not sleep."""
         return False
 
-    def note_sent(self, count: int, size: int) -> None:
-        pass
+    def note_sent(self, count: int) -> None:
+        """How much of it went, or a negated errno."""
 
     def send_now(self) -> None:
         pass
@@ -81,6 +82,7 @@ class Poller:
         "_open",
         "flushed",
         "flushed_at",
+        "lingering",
         "rebuilds",
         "selector",
         "watches",
@@ -95,11 +97,14 @@ class Poller:
         self.watches: dict[int, Watch] = {}
         self.flushed: list[Watch] = []
         self.flushed_at = 0.0
+        self.lingering: set[Watch] = set()  # Sockets that have outlived their channels.
         self.rebuilds = 0
 
     def set_interest(self, watch: Watch, interest: int) -> None:
         if interest == watch.interest:
             return
+        if interest and watch.sock is not None and watch.sock.fileno() != watch.fd:
+            raise OSError(errno.EBADF, "the socket was closed while its channel was open")
         if not watch.interest:
             self._evict_stale(watch.fd)
         self.selector.watch(watch.fd, watch.interest, interest, watch.sock)
@@ -176,9 +181,9 @@ class Poller:
                 senders.append(watch)
                 socks.append(watch.sock)
                 payloads.append(payload)
-                if watch.awaits_send(len(payload)):
-                    timeout = 0.0
-                    found = 1
+            if watch.awaits_send():
+                timeout = 0.0
+                found = 1
         try:
             if not select:
                 self.selector.send(socks, payloads, sent)
@@ -187,16 +192,22 @@ class Poller:
         finally:
             for index in range(len(sent)):
                 watch = senders[index]
-                watch.note_sent(sent[index], len(payloads[index]))
+                watch.note_sent(sent[index])
         return found + self._hand_out(events)
 
     def _hand_out(self, events: list[Any]) -> int:
         found = 0
+        has_stale = False
         for index in range(0, len(events), 2):
             target = self.watches.get(events[index])
             if target is not None:
                 target.collect(events[index + 1])
                 found += 1
+            elif events[index] == STALE:
+                has_stale = True
+        if has_stale:
+            with contextlib.suppress(OSError):  # Short of descriptors: it will be reported again.
+                self.rebuild()
         return found
 
     def rebuild(self) -> None:

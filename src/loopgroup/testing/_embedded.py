@@ -10,7 +10,9 @@ from typing import Any
 
 from .._channel.channel import Channel
 from .._channel.connection import Connection
+from .._channel.core import Core
 from .._channel.handler import ChannelHandler
+from .._channel.states import Input, Output
 from .._checks import require_seconds
 from .._loop.rejection import reject
 from .._turn.executor import EventExecutor
@@ -27,7 +29,7 @@ class _Nowhere:
     interrupted = False
 
     def fileno(self) -> int:
-        return 0
+        return 2**31 - 1  # No descriptor's.
 
     def exchange(self, *args: Any) -> list[Any]:
         return []
@@ -51,31 +53,44 @@ class _Loopback(Connection):
         self._unflushed: list[Any] = []
 
     def write(self, data: Any) -> None:
-        if not self.output_closed:
-            self._unflushed.append(data)
+        self._unflushed.append(data)
         is_bytes = isinstance(data, bytes | bytearray | memoryview)
         super().write(data if is_bytes else b"?")  # For the water marks.
 
     def flush(self) -> None:
-        if not self.output_closed:
+        if self.output is Output.OPEN:
             self.sent += self._unflushed
         self._unflushed.clear()
-        self.outbound.flush()
-        while self.outbound.flushed_size:
-            size = len(self.outbound.front())
-            self.note_sent(size, size)
+        self.writer.outbound.flush()
+        while self.writer.next_payload() is not None:
+            self.note_sent(self.writer.outbound.offered)
 
     def feed(self) -> bool:
-        if not self.incoming or self.closing or not self._wants_input():
+        if not self.incoming or self.closing or not self.reader.is_wanted() or self.has_input():
             return False
         message = self.incoming.popleft()
         if message is _EOF:
             self.incoming.clear()
-            self.end_input()
-        elif not self.input_closed:
-            self._unread = message
-        self._queue()
+            self.collect(b"")
+        elif self.input is Input.OPEN:
+            self.reader.add(message)
+        self.run_soon()
         return True
+
+
+class _Core(Core):
+    """What passes every handler is kept for the test."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self.received: deque[Any] = deque()
+        self.failures: deque[BaseException] = deque()
+
+    def keep(self, message: Any) -> None:
+        self.received.append(message)
+
+    def report(self, error: BaseException) -> None:
+        self.failures.append(error)
 
 
 class _NoLibrary:
@@ -96,18 +111,18 @@ class EmbeddedChannel(Channel):
 
     def __init__(self, *handlers: ChannelHandler) -> None:
         self._time = 0.0
-        self._failures: deque[BaseException] = deque()
-        self._received: deque[Any] = deque()
         nowhere: Any = _Nowhere()
-        turn = Turn("embedded", lambda: nowhere, manual_now=lambda: self._time)
+        turn = self._turn = Turn("embedded", lambda: nowhere, manual_now=lambda: self._time)
         turn.stopping = True  # Never sleep.
         turn.handle = EventExecutor(turn, 0, reject)
         turn.jobs.thread_id = threading.get_ident()
         turn.jobs.report = lambda context: self._failures.append(context["exception"])
         turn.jobs.library = _NoLibrary()
         self._loopback = _Loopback(turn, nowhere)
-        super().__init__(self._loopback)
-        self._start(lambda channel: channel.pipeline.add_last(*handlers))
+        core = _Core(self._loopback)
+        self._received, self._failures = core.received, core.failures
+        super().__init__(core)
+        core.start(lambda channel: channel.pipeline.add_last(*handlers))
         self.run_pending()
 
     def write_inbound(self, *messages: Any) -> bool:
@@ -163,11 +178,3 @@ class EmbeddedChannel(Channel):
         self._turn.jobs.cancel_timed()
         self.run_pending()
         return bool(self._received or self._loopback.sent)
-
-    def _keep(self, message: Any) -> None:
-        self._received.append(message)
-
-    def _fell_off(self, error: BaseException) -> None:
-        self._fallen = self._fallen or error
-        self._failures.append(error)
-        self._loopback.fail(error)

@@ -1,4 +1,4 @@
-"""A connection's news, as calls on an asyncio protocol. Loop thread only."""
+"""A connection's events, as calls on an asyncio protocol. Loop thread only, but for write()."""
 
 from __future__ import annotations
 
@@ -8,61 +8,70 @@ from contextvars import Context
 from math import inf
 from typing import Any
 
-from .._channel.connection import BY_FULL_INBOX, Connection
-from .._channel.face import Face, Sink
+from .._channel.connection import Connection
+from .._channel.outbound import as_bytes
+from .._channel.progress import CLOSE_TIMEOUT
+from .._channel.reader import BY_SENDFILE, BY_SETUP, BY_USER
+from .._channel.receiver import Receiver
 
 
-class ProtocolFace(Face):
-    def __init__(
-        self, loop: Any, connection: Connection, sink: Sink, transport: Any, context: Context
-    ) -> None:
+class ProtocolAdapter(Receiver):
+    def __init__(self, loop: Any, connection: Connection, transport: Any, context: Context) -> None:
         self.loop = loop
         self.context = context
         self._connection = connection
-        self._sink = sink
+        self._callbacks = connection.turn.callbacks
         self._transport = transport
         self.protocol: Any = None
-        self._is_buffered = False
-        self._told_to_pause = False
-        self.close_pending = False
+        self._is_buffered = self._is_connected = self._is_told_to_pause = False
+        self.is_close_pending = False
+        self.can_half_close = True
+        self.close_timeout = inf  # Counted from the last progress.
         self.write_refusal: str | None = None
         self.after_close: Callable[[], None] | None = None
         self.on_error: Callable[[BaseException], None] | None = None
+        connection.receiver = self
+        connection.sends_when_full = connection.allows_truncation = True
+        connection.low_water = connection.high_water // 4
 
     def set_protocol(self, protocol: Any) -> None:
         self.protocol = protocol
         self._is_buffered = isinstance(protocol, BufferedProtocol)
 
-    def write(self, data: Any) -> None:
-        if self.write_refusal is not None:
-            raise RuntimeError(self.write_refusal)
-        connection = self._connection
-        if self._sink is connection:
-            connection.write(data)
-        else:
-            self._sink.write(data)
-        connection.flush()
-
-    def close(self) -> None:
-        if self._told_to_pause:
-            # A paused protocol may hold bytes back, as asyncio's TLS does with its last
-            # records, and counts on being resumed to write them.
-            self.close_pending = True
-            self._connection.pause(BY_FULL_INBOX)
-        else:
-            self._sink.close(inf)
-
-    def tell_of_connection(self) -> None:
+    def connect(self) -> None:
+        self._is_connected = True
         try:
             self.protocol.connection_made(self._transport)
         except Exception as error:
             if self.on_error is None:
                 raise
             self._fail(error, "")
+        finally:
+            self._connection.set_paused(BY_SETUP, False)
+
+    def write(self, data: Any) -> None:
+        if self.write_refusal is not None:
+            raise RuntimeError(self.write_refusal)
+        if self._callbacks.is_foreign():
+            return self._callbacks.hand_over("transport.write()", self.write, as_bytes(data))
+        self._connection.write(data)
+        self._connection.flush()
+
+    def close(self) -> None:
+        connection = self._connection
+        if not self._is_told_to_pause:
+            return connection.close(inf, self.close_timeout)
+        # A paused protocol may hold bytes back, and counts on being resumed to write them.
+        # Meanwhile input is dropped, or a peer that writes before it reads never would.
+        self.is_close_pending = True
+        connection.set_paused(BY_USER | BY_SENDFILE, False)
+        connection.give_up_after(inf, self.close_timeout)
 
     def on_data(self, data: Any) -> None:
         try:
-            if self._is_buffered:
+            if self.is_close_pending:
+                self._connection.reader.has_unused = True
+            elif self._is_buffered:
                 self.context.run(self._fill_buffers, data)
             else:
                 self.context.run(self.protocol.data_received, data)
@@ -72,16 +81,11 @@ class ProtocolFace(Face):
             self._fail(error, "Fatal error: the protocol failed to take received data.")
 
     def _fill_buffers(self, data: bytes) -> None:
+        connection = self._connection
         rest = memoryview(data)
         while rest:
-            connection = self._connection
-            if not self._is_buffered or connection.pauses or connection.closing:
-                if self._sink is connection:
-                    connection.unread(bytes(rest))
-                    return
-                if not self._is_buffered:  # Plaintext cannot go back under TLS.
-                    self.protocol.data_received(bytes(rest))
-                    return
+            if not self._is_buffered or connection.reader.pauses or self.is_closing():
+                return connection.reader.put_back(bytes(rest))
             with memoryview(self.protocol.get_buffer(-1)) as view, view.cast("B") as buffer:
                 count = min(len(buffer), len(rest))
                 if not count:
@@ -90,7 +94,12 @@ class ProtocolFace(Face):
             rest = rest[count:]
             self.protocol.buffer_updated(count)
 
+    def is_closing(self) -> bool:
+        return self._connection.closing or self.is_close_pending
+
     def on_eof(self) -> None:
+        if self.is_close_pending:
+            return
         try:
             keep_open = self.context.run(self.protocol.eof_received)
         except (SystemExit, KeyboardInterrupt):
@@ -98,7 +107,7 @@ class ProtocolFace(Face):
         except BaseException as error:
             self._fail(error, "Fatal error: protocol.eof_received() call failed.")
         else:
-            if not keep_open:
+            if not (keep_open and self.can_half_close):
                 self.close()
 
     def on_writability(self) -> None:
@@ -109,9 +118,9 @@ class ProtocolFace(Face):
 
     def _tell_of_writability(self) -> None:
         must_pause = not self._connection.writable
-        if must_pause == self._told_to_pause or self._connection.closed:
+        if must_pause == self._is_told_to_pause or self._connection.closed:
             return
-        self._told_to_pause = must_pause
+        self._is_told_to_pause = must_pause
         method = "pause_writing" if must_pause else "resume_writing"
         try:
             getattr(self.protocol, method)()
@@ -119,18 +128,22 @@ class ProtocolFace(Face):
             raise
         except BaseException as error:
             self._report(error, f"protocol.{method}() failed")
-        if self.close_pending and not self._told_to_pause:
-            self._sink.close(inf)
+        if self.is_close_pending and not self._is_told_to_pause:
+            self.close()
+
+    def on_loop_closing(self) -> None:
+        self._connection.close(inf, CLOSE_TIMEOUT)
 
     def on_closed(self, error: BaseException | None) -> None:
         try:
-            self.context.run(self._tell_of_loss, error)
+            if self._is_connected:
+                self.context.run(self._tell_of_loss, error)
         except Exception as failure:
             if self.on_error is None:
                 raise
             self.on_error(failure)
         finally:
-            self._connection.sock.close()
+            self._connection.release_socket()
             after_close = self.after_close
             self.protocol = self._transport = self.after_close = self.on_error = None
             if after_close is not None:
@@ -138,7 +151,7 @@ class ProtocolFace(Face):
 
     def _tell_of_loss(self, error: BaseException | None) -> None:
         try:
-            if self._told_to_pause and not self._connection.lost_output:
+            if self._is_told_to_pause and not self._connection.lost_output:
                 self.protocol.resume_writing()  # The last bytes went as it closed.
         finally:
             self.protocol.connection_lost(error)
@@ -148,7 +161,7 @@ class ProtocolFace(Face):
             self.on_error(error)
         elif not isinstance(error, OSError):
             self._report(error, message)
-        self._connection.fail(error)
+        self._connection.abort(error)
 
     def _report(self, error: BaseException, message: str) -> None:
         self.loop.call_exception_handler(

@@ -1,2 +1,2 @@
-cdef class Face:
+cdef class Receiver:
     cpdef on_data(self, data)

@@ -1,0 +1,49 @@
+cimport cython
+
+from .connection cimport Connection
+from .mailbox cimport Mailbox
+
+cdef object _WRITING, _EVERYTHING
+
+cdef class Chain
+
+@cython.final
+cdef class Node:
+    cdef readonly Chain chain
+    cdef readonly object handler, name, overrides
+    cdef public object context, timers
+    cdef readonly bint is_removed
+    cdef bint _is_catching, has_credit
+    cdef readonly Node next, previous, reader, completer, writer, flusher
+    cdef public Node successor
+    @cython.locals(node=Node)
+    cpdef Node after(self, event)
+    @cython.locals(node=Node)
+    cpdef Node before(self, event)
+    cpdef call(self, event, tuple args)
+    cpdef pass_read(self, message)
+    cpdef read(self, message)
+    cpdef pass_read_complete(self)
+    cpdef pass_write(self, message)
+    cpdef pass_flush(self)
+    cpdef pass_close(self)
+    @cython.locals(has_credit=bint, is_hello=bint)
+    cpdef bint claim_read(self, upcoming) except -1
+
+@cython.final
+cdef class Chain:
+    cdef readonly Mailbox mailbox
+    cdef readonly Connection connection
+    cdef readonly object ends
+    cdef readonly Node head, tail
+    cdef tuple deferred
+    cdef public object raw
+    cdef public bint has_sender
+    cdef readonly bint is_finished
+    cpdef bint is_empty(self) except -1
+    cpdef insert(self, Node node, Node after)
+    cpdef unlink(self, Node node)
+    cpdef dismiss(self, Node node)
+    cpdef finish(self)
+    @cython.locals(reader=Node, completer=Node, writer=Node, flusher=Node, node=Node)
+    cdef _reroute(self)

@@ -1,0 +1,28 @@
+cimport cython
+
+from .chain cimport Chain
+from .connection cimport Connection
+from .inbox cimport Decoded
+from .mailbox cimport Mailbox
+from .receiver cimport Receiver
+from .weights cimport size_of
+
+cdef class Core(Receiver):
+    cdef readonly Connection connection
+    cdef readonly Mailbox mailbox
+    cdef readonly Chain chain
+    cdef public object channel, service, half_closure
+    cdef readonly object refusals
+    cdef public double close_timeout
+    cdef object _file_writer, _hold_timer, _failure
+    cdef double _close_within
+    cdef long long _unkept, _drain
+    cdef int _fd
+    cpdef on_data(self, data)
+    @cython.locals(unkept=cython.longlong)
+    cpdef keep(self, message)
+    cpdef write(self, message)
+    cpdef flush(self)
+    cpdef write_and_flush(self, message)
+    @cython.locals(had_sender=bint)
+    cpdef send(self, message)

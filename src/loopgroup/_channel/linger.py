@@ -1,0 +1,159 @@
+"""The end of a graceful close, after the channel has gone. Loop thread only.
+
+A kernel answers bytes that reach a closed socket with a reset, and then drops whatever it had
+yet to deliver. One late byte, session ticket or close_notify would cost the peer the end of
+its reply. So the socket sends EOF and stays open, discarding, until the peer's EOF.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import socket
+from contextvars import Context
+from time import monotonic
+from typing import Any
+
+from .._selectors.contract import READ, RECEIVE
+from .._selectors.portable import receive_once
+from .._turn.poller import Watch
+from .._turn.turn import Turn
+from . import sockets
+
+# Seconds. Once the peer has everything, it may be silent for the first, and talk for the second.
+QUIET_LIMIT = 2.0
+TALK_LIMIT = 5.0
+# While it does not, it may take nothing for this long.
+STALL_LIMIT = 10.0
+# For a loop that is ending: the first, and the other two.
+_LAST_QUIET_LIMIT = 0.25
+_LAST_LIMIT = 2.0
+# Past this many on a loop, a socket lingers only if the kernel still holds bytes for its peer.
+MOST_LINGERING = 512
+# Bytes that went this many seconds ago, and were not answered, may not have been read.
+_JUST_SENT = 0.01
+_LOOK_INTERVAL = 1.0
+_LAST_LOOK_INTERVAL_MS = 5
+
+
+def close_gracefully(turn: Turn, sock: socket.socket, sent_at: float, is_heard: bool) -> None:
+    """Close `sock`, whose peer has not sent EOF. `is_heard` if it sent more than was used."""
+    data = receive_once(sock, sockets.DISCARD_SIZE)
+    if data is not None and (not data or isinstance(data, int)):
+        return sock.close()
+    is_heard = is_heard or data is not None
+    has_just_sent = monotonic() - sent_at < _JUST_SENT
+    has_room = len(turn.poller.lingering) < MOST_LINGERING
+    if (has_room and (has_just_sent or is_heard)) or sockets.unacknowledged(sock):
+        sockets.send_eof(sock)
+        with contextlib.suppress(OSError):  # Short of descriptors, it can only close.
+            _Linger(turn, _take_descriptor(sock), is_heard)
+    sock.close()
+
+
+def _take_descriptor(sock: socket.socket) -> socket.socket:
+    """The owner's socket object must read as closed, and a subclass's close() must still run."""
+    descriptor = sock.detach() if type(sock) is socket.socket else os.dup(sock.fileno())
+    taken = socket.socket(fileno=descriptor)
+    taken.setblocking(False)
+    return taken
+
+
+class _Linger(Watch):
+    def __init__(self, turn: Turn, sock: socket.socket, is_heard: bool) -> None:
+        Watch.__init__(self, sock.fileno(), sock)
+        self._turn = turn
+        self._is_heard = is_heard  # Since the last look.
+        self._was_ever_heard = is_heard
+        self._is_ending = False
+        self._unacknowledged: int | None = None
+        self._progressed_at = self._heard_at = turn.now()
+        try:
+            turn.poller.set_interest(self, READ | RECEIVE)
+        except OSError:
+            sock.close()
+            raise
+        turn.poller.lingering.add(self)
+        self._look_later()
+
+    def collect(self, finding: Any) -> None:
+        if finding and type(finding) is bytes:
+            self._is_heard = self._was_ever_heard = True
+        else:
+            self._turn.callbacks.ready.append(self)
+
+    def run(self) -> None:
+        self._turn.poller.set_interest(self, 0)
+        self._turn.poller.lingering.discard(self)
+        self._timer.cancel()
+        self.sock.close()
+
+    def lose(self, error: OSError | None = None) -> None:
+        """With no reset: the kernel goes on delivering, unless the peer sends again."""
+        self._turn.poller.set_interest(self, 0)
+        sockets.close_quietly(self.sock)
+        self.run()
+
+    def _look_later(self) -> None:
+        callbacks = self._turn.callbacks
+        self._timer = callbacks.call_later(_LOOK_INTERVAL, self._look, context=Context())
+
+    def _look(self) -> None:
+        if self._is_over(self._turn.now(), QUIET_LIMIT, TALK_LIMIT, STALL_LIMIT):
+            self.lose()
+        else:
+            self._look_later()
+
+    def look_before_exit(self) -> None:
+        now = monotonic()
+        if not self._is_ending:
+            self._is_ending = True
+            self._timer.cancel()
+            self._progressed_at = self._heard_at = now
+        while (finding := receive_once(self.sock, 8 * sockets.DISCARD_SIZE)) is not None:
+            if not finding or isinstance(finding, int):
+                return self.run()
+            self.collect(finding)
+            if monotonic() - now > _LAST_LOOK_INTERVAL_MS / 1000:
+                break
+        quiet_limit = _LAST_QUIET_LIMIT if self._was_ever_heard else 0
+        if self._is_over(now, quiet_limit, _LAST_LIMIT, _LAST_LIMIT):
+            self.lose()
+
+    def _is_over(self, now: float, quiet: float, talk: float, stall: float) -> bool:
+        # What a Unix socket has sent is already with the peer. TCP counts its FIN as a byte.
+        is_local = self.sock.family == socket.AF_UNIX
+        unacknowledged = 0 if is_local else max(sockets.unacknowledged(self.sock) - 1, 0)
+        if self._unacknowledged not in (None, unacknowledged):
+            self._progressed_at = now
+        self._unacknowledged = unacknowledged
+        if self._is_heard:
+            self._is_heard = False
+            self._heard_at = now
+        if unacknowledged:
+            return now - self._progressed_at >= stall
+        silence = now - max(self._heard_at, self._progressed_at)
+        return silence >= quiet or now - self._progressed_at >= talk
+
+
+def linger_before_exit(turn: Turn) -> bool:
+    """Block for a moment, for a loop with nothing else to do. Return whether any socket is left.
+
+    This goes by real time, since a kernel does not follow a manual clock.
+    """
+    waiting = select.poll()
+    for watch in list(turn.poller.lingering):
+        assert isinstance(watch, _Linger)
+        watch.look_before_exit()
+        if watch.interest:
+            waiting.register(watch.fd, select.POLLIN)
+    if turn.poller.lingering:
+        waiting.poll(_LAST_LOOK_INTERVAL_MS)
+    return bool(turn.poller.lingering)
+
+
+def stop_lingering(turn: Turn) -> None:
+    for watch in list(turn.poller.lingering):
+        assert isinstance(watch, _Linger)
+        watch.lose()

@@ -1,0 +1,53 @@
+cimport cython
+
+from .._bridge.parking_lot cimport ParkingLot
+from .._bridge.waiter cimport Waiter
+from .._turn.turn cimport Turn
+from .connection cimport Connection
+from .inbox cimport Inbox
+
+cdef object get_ident, _WRITING
+cdef Py_ssize_t _LEAST_WEIGHT
+cdef int _fork_count
+
+@cython.final
+cdef class Mailbox:
+    cdef cython.pymutex _lock
+    cdef readonly Connection connection
+    cdef readonly object owner, serial
+    cdef Turn _turn
+    cdef Inbox _inbox
+    cdef ParkingLot _receivers, _senders, _watchers
+    cdef object _calls, _stream, _close_future, _listeners
+    cdef readonly unsigned long thread_id
+    cdef Py_ssize_t _posted_weight
+    cdef readonly Py_ssize_t posted_size, drains, refusals
+    cdef public Py_ssize_t drained
+    cdef int _forks
+    cdef readonly bint has_stream, is_input_over, is_closed
+    cdef public bint saw_eof, is_eof_asked, is_draining, is_closing, is_stream_closed
+
+    @cython.locals(caller=cython.ulong)
+    cpdef bint is_owner(self) except -1
+    cpdef refuse_if_forked(self)
+    cpdef bint post(self, fn, tuple args, Py_ssize_t size=*) except -1
+    cpdef Turn enqueue(self, tuple call)
+    @cython.locals(size=Py_ssize_t)
+    cpdef run_next(self)
+    cpdef count_held(self, Py_ssize_t size, int sign)
+    cdef _count(self, Py_ssize_t size, int sign)
+    cpdef Py_ssize_t backlog(self) except -1
+    cpdef bint is_writable(self) except -1
+    cpdef bint is_output_over(self) except -1
+    @cython.locals(senders=ParkingLot)
+    cpdef wake_senders(self)
+    @cython.locals(is_full=bint)
+    cpdef put(self, entry)
+    @cython.locals(waiter=Waiter, must_resume=bint)
+    cpdef Waiter enter_receiver(self, Py_ssize_t refusals)
+    @cython.locals(was_full=bint, must_resume=bint)
+    cpdef take(self, Py_ssize_t max_bytes)
+    cpdef bint has_messages(self) except -1
+    cpdef end_input(self)
+    @cython.locals(watchers=ParkingLot)
+    cpdef wake_watchers(self)

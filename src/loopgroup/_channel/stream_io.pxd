@@ -1,0 +1,15 @@
+cimport cython
+
+from .._bridge.waiter cimport Waiter, checkpoint
+from .core cimport Core
+from .mailbox cimport Mailbox
+
+cdef object NOTHING
+
+@cython.final
+cdef class StreamIO:
+    cdef Core _core
+    cdef Mailbox _mailbox
+    cdef bint _is_exclusive
+    cdef public bint is_receiving, is_sending, told_of_loss
+    cpdef begin_sending(self)

@@ -1,0 +1,31 @@
+cimport cython
+
+from .outbound cimport Outbound
+
+cdef Py_ssize_t _RECORD_SIZE, _SEALED_RECORD_SIZE, _FILE_AHEAD
+
+@cython.final
+cdef class Tls:
+    cdef object _incoming, _outgoing
+    cdef Outbound _outbound
+    cdef bint _is_ending
+    cdef readonly object session, failure
+    cdef readonly Outbound held
+    cdef readonly bint is_established, has_eof, has_ended, has_written, has_heard
+    cdef public Tls below
+    cdef public bytes ahead
+    cdef public object on_ready
+    cdef public bint expects_verdict
+    @cython.locals(plaintext=list)
+    cpdef bytes decrypt(self, bytes records)
+    @cython.locals(fed=Py_ssize_t, pending=Py_ssize_t, size=Py_ssize_t)
+    cdef _read_records(self, bytes records, list plaintext)
+    @cython.locals(taken=Py_ssize_t)
+    cpdef write(self, bytes data)
+    @cython.locals(taken=Py_ssize_t, size=Py_ssize_t)
+    cdef Py_ssize_t _encrypt(self, data) except -1
+    cdef _emit(self)
+    cpdef bint is_holding(self) except -1
+    @cython.locals(size=Py_ssize_t)
+    cpdef Py_ssize_t held_size(self) except -1
+    cpdef bint is_at_eof(self) except -1

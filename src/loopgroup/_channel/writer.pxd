@@ -1,0 +1,26 @@
+cimport cython
+
+from .._selectors.portable cimport send_once
+from .outbound cimport Outbound
+from .tls cimport Tls
+
+cdef class Writer:
+    cdef object _sock
+    cdef Py_ssize_t _held_size
+    cdef public Outbound outbound
+    cdef public Tls tls
+    cdef public object error
+    cdef public bint is_stalled, has_progressed
+    cdef public long long sent
+    cdef public double sent_at
+    cpdef Py_ssize_t buffered(self) except -1
+    cpdef bint has_unsent(self) except -1
+    cpdef bint can_send(self) except -1
+    cpdef write(self, data)
+    cpdef pump(self)
+    cpdef bint end(self) except -1
+    cdef _note_held(self, Tls tls)
+    cpdef next_payload(self)
+    cpdef note_sent(self, Py_ssize_t count)
+    cpdef send_now(self)
+    cpdef bint discard(self, error) except -1
