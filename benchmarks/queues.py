@@ -1,14 +1,13 @@
 """Items from one loop to another, through our memory object stream or a peer's queue.
 
-Run as `queues.py LIBRARY SIZE`, it answers as common.answer().
+Run as `queues.py LIBRARY SIZE [slow]`, it answers as common.answer().
 """
 
+import importlib
 import sys
 import time
 
-import aiologic
 import anyio
-import culsans
 import psutil
 from common import answer
 
@@ -19,11 +18,8 @@ def open_queue(library, size):
     if library == "loopgroup":
         send, receive = loopgroup.create_memory_object_stream(size)
         return send.send, receive.receive
-    if library == "aiologic":
-        queue = aiologic.Queue(size)
-        return queue.async_put, queue.async_get
-    queue = culsans.Queue(size).async_q
-    return queue.put, queue.get
+    queue = importlib.import_module(library).Queue(size)
+    return queue.async_put, queue.async_get
 
 
 async def produce(put, seconds):

@@ -114,6 +114,8 @@ def costs_table(idle, scale):
     for n in ITEM_COUNTS:
         peak = median(scale[f"items {n}"], "mib")
         lines.append((f"A process that puts {n:,} items through `as_completed`", f"{peak:.1f} MiB"))
+    growth = median(scale["slow receiver"], "mib")
+    lines.append(("Growth while 64 KiB items flood a stream's slow receiver", f"{growth:.1f} MiB"))
     return table(["Cost", "Measured"], lines)
 
 

@@ -3,7 +3,7 @@
 import statistics
 from typing import NamedTuple
 
-from .suites import HANDLER_MICROSECONDS, PIPELINE, PROTOCOL, STREAM, TRIO_STREAM
+from .suites import HANDLER_MICROSECONDS, PIPELINE, PROTOCOL, QUEUE_SIZES, STREAM, TRIO_STREAM
 
 BASELINE = " (baseline)"
 
@@ -127,6 +127,18 @@ def calls_rows():
         yield name, work, f"{name} loopgroup", *others
 
 
+def queues_rows():
+    for python, label in ("gil", "GIL on"), ("free", "3.14t"):
+        for size in QUEUE_SIZES:
+            work = f"A memory object stream between two loops, buffer of {size}, {label}"
+            peers = best(
+                "the faster of aiologic and culsans",
+                f"{python} {{}} {size}",
+                ["aiologic", "culsans"],
+            )
+            yield f"queue-{python}-{size}", work, f"{python} loopgroup {size}", *peers
+
+
 def asgi_rows():
     ours, workers = "burn loopgroup 2", only("`uvicorn --workers 2`", "burn uvicorn 2")
     work = "An app that burns 1 ms, two loops, 3.14t"
@@ -139,7 +151,7 @@ ROWS = [
     Row(name, rows.__name__.removesuffix("_rows"), *rest)
     for rows in (
         *(echo_rows, shapes_rows, idle_rows, ping_pong_rows, tls_rows),
-        *(cores_rows, handler_time_rows, calls_rows, asgi_rows),
+        *(cores_rows, handler_time_rows, calls_rows, queues_rows, asgi_rows),
     )
     for name, *rest in rows()
 ]

@@ -6,6 +6,7 @@ PEERS = ("uvloop", "zuvloop", "rloop", "aiofastnet")
 HANDLER_MICROSECONDS = (0, 5, 20, 50)
 LOOP_COUNTS = (1, 2, 4)
 TIMER_COUNTS = (1000, 1_000_000)
+QUEUE_SIZES = (1, 100)
 ITEM_COUNTS = (10_000, 1_000_000)
 
 STREAM = "loopgroup, stream handler"
@@ -111,10 +112,23 @@ def calls(bench):
     return cases
 
 
+def queues(bench):
+    run = partial(bench.script, "queues.py")
+    return {
+        f"{python} {library} {size}": partial(run, library, size, python=python)
+        for python in ("gil", "free")
+        for size in QUEUE_SIZES
+        for library in ("loopgroup", "aiologic", "culsans")
+    }
+
+
 def scale(bench):
     call = partial(bench.script, "calls.py", warm_up=0)
     return {
         **{f"timers {count}": partial(call, "timers", count) for count in TIMER_COUNTS},
+        "slow receiver": partial(
+            bench.script, "queues.py", "loopgroup", 100, "slow", warm_up=0.5, stretch=50
+        ),
         **{f"items {count}": partial(call, "fan_out", count) for count in ITEM_COUNTS},
     }
 
@@ -136,7 +150,19 @@ def asgi(bench):
 
 SUITES = {
     suite.__name__: suite
-    for suite in (echo, shapes, idle, ping_pong, tls, cores, handler_time, calls, scale, asgi)
+    for suite in (
+        echo,
+        shapes,
+        idle,
+        ping_pong,
+        tls,
+        cores,
+        handler_time,
+        calls,
+        queues,
+        scale,
+        asgi,
+    )
 }
 # A million items take a while, and wrk cannot run for less than a second.
 MOST_ROUNDS = {"scale": 1, "asgi": 5}

@@ -142,6 +142,7 @@ import warnings
 warnings.simplefilter("ignore", DeprecationWarning)  # About fork() with threads.
 with loopgroup.EventLoopGroup(1) as group:
     timer = group.schedule(3600, int)
+    group.submit(int).result()  # A thread that is starting may hold one of asyncio's own locks.
 
     async def await_timer():
         await timer
@@ -154,9 +155,9 @@ with loopgroup.EventLoopGroup(1) as group:
             except loopgroup.LoopClosedError:
                 print("refused", flush=True)
         os._exit(0)
-    os.wait()
+    print(os.wait()[1])
 """
-    assert run(program, host) == ["refused"] * 3
+    assert run(program, host) == ["refused"] * 3 + ["0"]
 
 
 def test_a_forked_child_has_fresh_locks():

@@ -150,4 +150,4 @@ async def test_new_clients_reach_a_loop_that_is_turning(make_group, chooser, ind
             assert [ask(server.address) for _ in range(4)] == [1 - index] * 4
         await until(lambda: not server.statistics().connections)
         assert server.statistics().accepted == 4
-        assert index in {ask(server.address) for _ in range(20)}
+        await until(lambda: ask(server.address) == index)

@@ -167,9 +167,11 @@ async def test_a_trio_lock_that_two_loops_share_fails_and_the_block_ends(make_gr
             tasks.start_soon(lock.acquire, loop=group.loops[1])
     except ExceptionGroup as error:
         errors = leaves(error)
-    assert [type(error) for error in errors] == [loopgroup.WrongThreadError]
-    assert "sharing" in str(errors[0])
-    assert "loopgroup[sync]" in str(errors[0])
+    # Trio may also tell the holder that the lock's next owner has gone.
+    [error] = [each for each in errors if not isinstance(each, trio.BrokenResourceError)]
+    assert isinstance(error, loopgroup.WrongThreadError)
+    assert "sharing" in str(error)
+    assert "loopgroup[sync]" in str(error)
 
 
 def trio_objects():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from threading import get_ident
-from typing import Any, Generic, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
 from anyio.abc import ObjectReceiveStream, ObjectSendStream
 from anyio.streams.memory import MemoryObjectStreamStatistics
@@ -75,7 +75,7 @@ class MemoryObjectSendStream(_Stream, ObjectSendStream[T_contra]):
     async def send(self, item: T_contra) -> None:
         """Wait for room. The item was sent if this returns, and not if it is cancelled."""
         await checkpoint()
-        while (request := _put(self._buffer, self._end, item)) is not None:
+        while (request := _put(self._buffer, self._end, item, get_ident())) is not None:
             requests = cancel_requests()
             try:
                 await request.wait()
@@ -104,7 +104,7 @@ class MemoryObjectReceiveStream(_Stream, ObjectReceiveStream[T_co]):
         """Wait for an item. If this is cancelled, the item is left for the next call."""
         await checkpoint()
         item: T_co
-        while type(item := _get(self._buffer, self._end)) is Request:
+        while type(item := _get(self._buffer, self._end, get_ident())) is Request:
             request: Request = item
             requests = cancel_requests()
             try:
@@ -158,15 +158,7 @@ def _open_ends(buffer: Buffer) -> tuple[MemoryObjectSendStream[T], MemoryObjectR
     )
 
 
-@protected
-def _put(buffer: Buffer, end: End, item: object) -> Request | None:
-    return buffer.put(end, item, get_ident())
-
-
-@protected
-def _get(buffer: Buffer, end: End) -> Any:
-    return buffer.get(end, get_ident())
-
-
+_put = protected(Buffer.put)
+_get = protected(Buffer.get)
 _leave = protected(Buffer.leave)
 _give_up_receiving = protected(Buffer.give_up_receiving)

@@ -8,21 +8,23 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar, TypeVarTuple, overload
 
-import anyio
 import trio
 
+from .._anyio_private import asyncio_checkpoint_if_cancelled
 from .._bridge.cancellation import wait_for
 from .._bridge.future import CallbackRunner, Future, ScheduledFuture
 from .._bridge.waiter import ThreadWaiter, Waiter, in_trio, running_task
 from .._checks import require_function, require_number, require_seconds
-from .._interrupts import interruptibly, protected
+from .._interrupts import protected
 from .job import Job, TimedJob
-from .jobs import JobQueue, WhenFull
+from .jobs import WhenFull
 from .turn import Turn
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 P = ParamSpec("P")
+
+_raise_if_asyncio_cancelled = asyncio_checkpoint_if_cancelled()
 
 
 class Submitter(CallbackRunner):
@@ -65,7 +67,6 @@ class Submitter(CallbackRunner):
     ) -> Future[T]: ...
     @overload
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]: ...
-    @protected
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Queue `fn(*args, **kwargs)`, from any thread. A full queue calls `on_rejected`."""
         require_function(fn)
@@ -75,7 +76,6 @@ class Submitter(CallbackRunner):
         self._offer(turn, job)
         return future
 
-    @protected
     def execute(self, fn: Callable[[*Ts], object], *args: *Ts) -> None:
         """Like `submit`, with no future: a failure goes to the loop's exception handler."""
         require_function(fn)
@@ -119,7 +119,7 @@ class Submitter(CallbackRunner):
         job.note_starter()
         if not turn.jobs.offer(job, WhenFull.REJECT):
             for attempt in itertools.count(1):
-                interruptibly(self._on_rejected, turn.handle, attempt)
+                self._on_rejected(turn.handle, attempt)
                 if turn.jobs.offer(job, WhenFull.REJECT):
                     return
 
@@ -185,7 +185,7 @@ def load_of(loop: EventExecutor) -> int:
 
 
 def raise_if_cancelled() -> Coroutine[Any, Any, None]:
-    return (trio if in_trio() else anyio).lowlevel.checkpoint_if_cancelled()  # type: ignore[no-any-return]
+    return trio.lowlevel.checkpoint_if_cancelled() if in_trio() else _raise_if_asyncio_cancelled()
 
 
 def run_on(
@@ -202,7 +202,7 @@ def run_on(
     job.on_end = waiter.wake
     job.origin = running_task()
     try:
-        _offer(turn.jobs, job, WhenFull.WAIT)
+        turn.jobs.offer(job, WhenFull.WAIT)
     except KeyboardInterrupt:  # Under an asyncio loop that leaves Ctrl-C to Python.
         job.request_cancel()
         raise
@@ -235,6 +235,3 @@ def _future_of(job: Job) -> Future[Any]:
     future: Future[Any] = Future(job)
     job.report_to(future)
     return future
-
-
-_offer = protected(JobQueue.offer)

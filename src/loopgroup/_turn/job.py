@@ -5,10 +5,10 @@ from __future__ import annotations
 import concurrent.futures
 import enum
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Coroutine
 from contextvars import Context, copy_context
+from threading import current_thread
 from time import monotonic
 from types import CoroutineType
 from typing import Any, Protocol
@@ -128,7 +128,7 @@ class Job(Runnable):
     def note_starter(self) -> None:
         task = running_task()
         if task is None:
-            self.origin = None, threading.current_thread().name
+            self.origin = None, current_thread().name
         else:
             self.origin = weakref.ref(task), name_of_task(task)
 

@@ -5,6 +5,8 @@ from .timers cimport Timers
 from .waker cimport Waker
 
 cdef double inf
+cdef bint _IS_COMPILED
+cdef object _OPEN, _JOB, _AWAITED_JOB, _WAIT, _BYPASS, _QUEUED, _RUNNING, _ENDED
 
 @cython.final
 cdef class JobQueue:
@@ -21,6 +23,7 @@ cdef class JobQueue:
     cdef set _unfinished
     cdef bint _is_held
 
+    cpdef _offer(self, job, when_full, admitted)
     cdef _enqueue(self, job, bint takes_room)
     cdef _wake_if_runnable(self)
     cdef _free_room(self, job)

@@ -17,6 +17,7 @@ from .._bridge.cancellation import Ending
 from .._bridge.future import Failure
 from .._bridge.waiter import Waiter
 from .._errors import DeadlockError, LoopClosedError, logger
+from .._interrupts import protected
 from .callbacks import Callbacks, Runnable, new_handle
 from .job import InternalCall, Job, Library, Stage, TimedJob
 from .lifecycle import Kind, Lifecycle, Phase
@@ -29,6 +30,13 @@ class WhenFull(enum.Enum):
     REJECT = "fail if there is no room"
     WAIT = "wait in line for room"
     BYPASS = "take no room"
+
+
+_IS_COMPILED = not __file__.endswith(".py")
+# Compiled code has no cache for an enum's members, and every job needs these.
+_OPEN, _JOB, _AWAITED_JOB = Phase.OPEN, Kind.JOB, Kind.AWAITED_JOB
+_WAIT, _BYPASS = WhenFull.WAIT, WhenFull.BYPASS
+_QUEUED, _RUNNING, _ENDED = Stage.QUEUED, Stage.RUNNING, Stage.ENDED
 
 
 def log_report(context: dict[str, Any]) -> None:
@@ -72,13 +80,20 @@ class JobQueue:
 
     def offer(self, job: Job, when_full: WhenFull, admitted: Waiter | None = None) -> bool:
         """False if it was rejected. `admitted` is woken once it no longer waits for room."""
-        kind = Kind.AWAITED_JOB if when_full is WhenFull.WAIT else Kind.JOB
+        # Python runs signal handlers only between bytecodes. Compiled, and with no thread to
+        # start or job to cancel, this runs none between its first change and its last.
+        if _IS_COMPILED and self.thread_id and self.lifecycle.phase is _OPEN:
+            return self._offer(job, when_full, admitted)
+        return _offer_whole(self, job, when_full, admitted)
+
+    def _offer(self, job: Job, when_full: WhenFull, admitted: Waiter | None) -> bool:
+        kind = _AWAITED_JOB if when_full is _WAIT else _JOB
         with self.lock:
             runs = self.lifecycle.admit(kind) and not job.stop_requested
             if not runs:
                 pass
-            elif when_full is WhenFull.BYPASS or self.pending < self._max_pending:
-                self._enqueue(job, when_full is not WhenFull.BYPASS)
+            elif when_full is _BYPASS or self.pending < self._max_pending:
+                self._enqueue(job, when_full is not _BYPASS)
             elif when_full is WhenFull.REJECT:
                 return False
             else:
@@ -133,7 +148,7 @@ class JobQueue:
         return True
 
     def _enqueue(self, job: Job, takes_room: bool) -> None:
-        job.stage = Stage.QUEUED
+        job.stage = _QUEUED
         job.takes_room = takes_room
         self.pending += takes_room
         self._queue[job] = None
@@ -247,7 +262,7 @@ class JobQueue:
                 return None
             job = self._queue.popitem(last=False)[0]
             if isinstance(job, Job):
-                job.stage = Stage.RUNNING
+                job.stage = _RUNNING
                 self._free_room(job)
             return job
 
@@ -276,14 +291,14 @@ class JobQueue:
 
     def finish(self, job: Job, ending: Ending) -> None:
         with self.lock:
-            if job.stage is Stage.ENDED:
+            if job.stage is _ENDED:
                 return
             if isinstance(job, TimedJob) and job.period and isinstance(ending, outcome.Value):
                 if job.repeats and not job.stop_requested and self.lifecycle.repeats_timers():
                     self._unfinished.discard(job)
                     return self.timers.repeat(job)
                 ending = None
-            job.stage = Stage.ENDED
+            job.stage = _ENDED
             if job.stop_requested and job.is_async:
                 self.lifecycle.note_cancelled()
         self._end(job, ending)
@@ -330,3 +345,8 @@ class JobQueue:
                 f"{call} would block {self.name}, which has to do the work: "
                 "use await, or add_done_callback()"
             )
+
+
+@protected
+def _offer_whole(queue: JobQueue, job: Job, when_full: WhenFull, admitted: Waiter | None) -> bool:
+    return queue._offer(job, when_full, admitted)

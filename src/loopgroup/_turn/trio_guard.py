@@ -37,10 +37,11 @@ def guarded_run() -> Iterator[None]:
 
 def _guarded(stock: Any, thread_id: int) -> type:
     stock_reschedule = stock.reschedule
+    [nothing] = stock_reschedule.__defaults__
 
-    def reschedule(runner: Any, task: Any, *args: Any, **kwargs: Any) -> None:
+    def reschedule(runner: Any, task: Any, next_send: Any = nothing) -> None:
         if task._runner is runner and get_ident() == thread_id:
-            stock_reschedule(runner, task, *args, **kwargs)
+            stock_reschedule(runner, task, next_send)
         else:
             # Raising here would strand the other tasks that the caller has taken out of line.
             _fail_wait(task)
