@@ -84,9 +84,7 @@ class AsyncioLoop(TransportLoop):
         self._current_handle: asyncio.Handle | None = None
         self._last_stock_handle: asyncio.Handle | None = None  # To name a slow step by.
         self.time = turn.now
-        # One turn a call: Python runs signal handlers between calls, even if the turn is
-        # compiled and calls no Python code.
-        self._run_once = turn.run_once
+        self._run_once = turn.run_some
         turn.jobs.report = self.call_exception_handler
         try:
             super().__init__(_SelectorStandIn(turn.poller))

@@ -22,6 +22,7 @@ from .._loop.event_loop import EventLoop, thread_of
 from .._turn.executor import load_of, turn_of
 from .._turn.job import Job, travelling_context
 from .._turn.jobs import WhenFull
+from .._turn.lifecycle import Phase
 from .acceptor import Acceptor, ShortageLog
 from .client import Client
 from .options import ServeOptions
@@ -246,9 +247,18 @@ class Service:
                 return sock.close()
             self._counts["accepted"] += 1
         try:
-            self._place(_Arrival(self._unless_blocked(self._choose()), sock, address))
+            loop = self._unless_blocked(self._choose())
+            if not _can_open_at_once(loop):
+                return self._place(_Arrival(loop, sock, address))
         except Exception as error:
             sock.close()
+            return self.fail(error)
+        client = Client(self, loop, sock, address)
+        with self._lock:
+            self._clients.add(client)
+        try:
+            client.open()
+        except Exception as error:
             self.fail(error)
 
     def move_arrivals(self) -> None:
@@ -316,6 +326,18 @@ class Service:
         with self._lock:
             self._clients.discard(client)
         self._end_if_done()
+
+
+def _can_open_at_once(loop: EventLoop) -> bool:
+    """Whether a connection for `loop` can do without a job. All that may go wrong needs one."""
+    jobs = turn_of(loop).jobs
+    if not loop.in_loop() or jobs.lifecycle.phase is not Phase.OPEN:
+        return False
+    try:
+        jobs.library.ensure_started()
+    except OSError:
+        return False
+    return True
 
 
 class _Serving:

@@ -7,6 +7,7 @@ from .poller cimport Poller
 from .waker cimport Waker
 
 cdef double SEND_DELAY, LONGEST_SLEEP, FOREVER
+cdef int JOBS_PER_LOOK, TURNS_PER_CALL
 
 @cython.final
 cdef class Turn:
@@ -26,6 +27,8 @@ cdef class Turn:
     cdef long long _io_ratio, _rebuild_threshold, _empty_selects, _select_failures
     cdef double _max_sleep, _turn_began
 
+    @cython.locals(_=int)
+    cpdef run_some(self)
     @cython.locals(waited=double, ended=double)
     cpdef run_once(self)
     @cython.locals(

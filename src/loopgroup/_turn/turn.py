@@ -23,6 +23,7 @@ globals()["monotonic"] = time.monotonic
 # Flushed bytes wait for the next select, to share its system calls, but no longer than this.
 SEND_DELAY = 0.001
 JOBS_PER_LOOK = 64
+TURNS_PER_CALL = 16
 # A selector that still fails after this many rebuilds in a row will not get better.
 MAX_SELECT_FAILURES = 8
 LONGEST_SLEEP = 86400.0
@@ -87,6 +88,16 @@ class Turn:
     def begin(self, stopping: bool) -> None:
         self.stopping = stopping
         self._turn_began = monotonic()
+
+    def run_some(self) -> None:
+        """A turn, and a few more while callbacks are waiting.
+
+        Python runs signal handlers between calls, so only the first turn may sleep.
+        """
+        for _ in range(TURNS_PER_CALL):
+            self.run_once()
+            if self.stopping or not self.callbacks.ready:
+                break
 
     def run_once(self) -> None:
         callbacks = self.callbacks
