@@ -19,6 +19,8 @@ from pathlib import Path
 import psutil
 import trustme
 
+from . import web
+
 HERE = Path(__file__).parent
 NETTY = [
     Path(f"/usr/share/java/netty-{part}.jar")
@@ -114,22 +116,28 @@ class Bench:
         return self._program([self.scratch / "ping_pong_floor"])
 
     @contextlib.contextmanager
-    def http(self, *command, python="gil", burn_us=0):
+    def http(self, *command, python="gil", burn_us=0, path="/", is_right=b"Hello, world".__eq__):
         port = _free_port()
         command = [self._python(python), "-m", *command, "--port", port]
-        command += ["--no-access-log", "--log-level", "error", "--lifespan", "off"]
-        command += ["--http", "httptools"]
-        wrk = ["wrk", "-t1", "-c64", "-s", HERE / "check_replies.lua", f"http://127.0.0.1:{port}/"]
+        command += ["--no-access-log", "--log-level", "error"]
+        url = f"http://127.0.0.1:{port}{path}"
+        variables = os.environ | {"SPIN_STEPS": str(self.steps(python, burn_us))}
 
         def measure():
-            result = _last_line([*wrk, "-d1s"])
+            wrk = ["wrk", "-t1", "-c64", "-d1s", "-s", HERE / "check_replies.lua", url, "--"]
+            result = _last_line([*wrk, body.decode()])
             if result.pop("failed"):
                 raise SystemExit(f"requests failed under {command}")
             family = [server, *server.children(recursive=True)]
-            return result | {"mib": sum(one.memory_full_info().pss for one in family) / 2**20}
+            return result | {"mib": sum(one.memory_full_info().uss for one in family) / 2**20}
 
-        with _server(command, port, SPIN_STEPS=str(self.steps(python, burn_us))) as server:
-            _last_line([*wrk, "-d1s"])  # Also lets every worker start.
+        with contextlib.ExitStack() as stack:
+            if path == "/database":
+                variables["DATABASE_URL"] = stack.enter_context(web.database())
+            server = stack.enter_context(_process(command, env=variables))
+            if not is_right(body := web.first_answer(server, port, path)):
+                raise SystemExit(f"{command} answered {body}")
+            measure()  # Also lets every worker start.
             yield measure
 
 
@@ -160,8 +168,8 @@ def _process(command, **options):
 
 
 @contextlib.contextmanager
-def _server(command, port, **variables):
-    with _process(command, env=os.environ | variables) as server:
+def _server(command, port):
+    with _process(command) as server:
         deadline = time.monotonic() + 30
         while not _is_listening(server, port):
             if server.poll() is not None or time.monotonic() > deadline:

@@ -1,4 +1,4 @@
--- Makes wrk check each reply, and print its totals as JSON.
+-- Makes wrk check each reply against its argument, and print its totals as JSON.
 local threads = {}
 wrong = 0
 
@@ -6,8 +6,12 @@ function setup(thread)
   table.insert(threads, thread)
 end
 
+function init(arguments)
+  expected = arguments[1]
+end
+
 function response(status, headers, body)
-  if status ~= 200 or body ~= "Hello, world" then wrong = wrong + 1 end
+  if status ~= 200 or body ~= expected then wrong = wrong + 1 end
 end
 
 function done(summary)

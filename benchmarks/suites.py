@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from .web import has_twenty_rows
+
 PEERS = ("uvloop", "zuvloop", "rloop", "aiofastnet")
 HANDLER_MICROSECONDS = (0, 5, 20, 50)
 LOOP_COUNTS = (1, 2, 4)
@@ -133,11 +135,19 @@ def scale(bench):
     }
 
 
+LOOPGROUP = ("loopgroup", "asgi", "--http", "httptools")
+UVICORN = ("uvicorn", "--http", "httptools", "--loop", "uvloop")
+GRANIAN = ("granian", "--interface", "asgi", "--loop", "uvloop")
+TWO_WORKERS = {
+    "uvicorn --workers 2": (*UVICORN, "--workers", 2),
+    "granian --workers 2": (*GRANIAN, "--workers", 2),
+}
+
+
 def asgi(bench):
     if not bench.has_wrk:
         return {}
-    ours = ("loopgroup", "asgi", "asgi_app:app", "--loops")
-    theirs = ("uvicorn", "asgi_app:app", "--loop", "uvloop", "--workers")
+    ours, theirs = (*LOOPGROUP, "asgi_app:app", "--loops"), (*UVICORN, "asgi_app:app", "--workers")
     burn = partial(bench.http, python="free", burn_us=1000)
     return {
         "loopgroup": partial(bench.http, *ours, 1),
@@ -147,6 +157,28 @@ def asgi(bench):
         "burn uvicorn 2": partial(burn, *theirs, 2),
     }
 
+
+def fastapi(bench, python, path, *modes):
+    servers = {mode: (*LOOPGROUP, *mode.split()) for mode in modes} | TWO_WORKERS
+    options = {"python": python, "path": path, "is_right": has_twenty_rows}
+    return {
+        name: partial(bench.http, *command, "fastapi_app:app", **options)
+        for name, command in servers.items()
+        if bench.has_wrk
+    }
+
+
+FASTAPI_MODES = {
+    "gil": ("--workers 2", "--loops 2", "--loops 1"),
+    "free": ("--loops 2", "--loops 2 --app-per-loop"),
+}
+FASTAPI = {
+    f"fastapi_{path}_{python}": lambda bench, python=python, path=path: fastapi(
+        bench, python, f"/{path}", *FASTAPI_MODES[python]
+    )
+    for python in FASTAPI_MODES
+    for path in ("rows", "database")
+}
 
 SUITES = {
     suite.__name__: suite
@@ -163,6 +195,6 @@ SUITES = {
         scale,
         asgi,
     )
-}
+} | FASTAPI
 # A million items take a while, and wrk cannot run for less than a second.
-MOST_ROUNDS = {"scale": 1, "asgi": 5}
+MOST_ROUNDS = {"scale": 1, "asgi": 5} | dict.fromkeys(FASTAPI, 9)
