@@ -1,6 +1,7 @@
 """Apps that do what is usual in a process of their own. The path names what a request does."""
 
 import asyncio
+import contextlib
 import contextvars
 import ctypes
 import os
@@ -88,6 +89,20 @@ def handle_signals():
 def with_signal_handlers():
     asyncio.get_running_loop()
     return make(act, handle_signals)
+
+
+@contextlib.asynccontextmanager
+async def signals_handled():
+    handle_signals()
+    yield
+
+
+async def with_signal_handlers_once(scope, receive, send):
+    async with loopgroup.asgi.once(signals_handled):
+        await app(scope, receive, send)
+
+
+with_signal_handlers_on_each = make(act, handle_signals)
 
 
 def buggy_factory():

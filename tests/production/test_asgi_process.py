@@ -30,6 +30,28 @@ def test_a_lone_loop_has_the_main_thread_and_the_app_is_loaded_inside_it():
     assert "stopping at once" not in server.output
 
 
+def test_loops_that_share_an_app_can_handle_signals_once():
+    with asgi("process_apps:with_signal_handlers_once", "--port", 0, "--loops", 2) as server:
+        server.port()
+        server.send_signal(signal.SIGUSR2)
+        server.expect("loop's handler")
+        server.terminate()
+        assert server.finish() == 0
+
+
+@pytest.mark.parametrize(
+    ("app", "remedy"),
+    [
+        (["process_apps:with_signal_handlers_on_each"], "loopgroup.asgi.once()"),
+        (["process_apps:with_signal_handlers", "--factory"], "With --loops 1"),
+    ],
+)
+def test_an_app_that_cannot_start_on_shared_loops_is_told_what_to_do(app, remedy):
+    with asgi(*app, "--port", 0, "--loops", 2) as server:
+        assert server.finish() == 1
+    assert remedy in server.output
+
+
 def test_an_app_that_runs_a_loop_of_its_own_at_import_starts_too(tmp_path):
     source = "import asyncio\nasyncio.run(asyncio.sleep(0))\nfrom process_apps import app\n"
     (tmp_path / "early.py").write_text(source)

@@ -130,7 +130,8 @@ def _explaining_failure(flags: Flags, serve: Callable[[], int]) -> int:
         return 128 + signal.SIGINT
     except Exception as error:
         if (in_app := _part_in_app(error.__traceback__)) is not None:
-            raise error.with_traceback(in_app)  # noqa: B904
+            error.__traceback__ = in_app
+            raise
         if not isinstance(error, ImportError | LifespanError | OSError | TypeError | ValueError):
             raise
         logger.debug("the failure in full:", exc_info=error)

@@ -1,4 +1,4 @@
-"""Importing the app inside the loops that are to serve it."""
+"""Importing the app: inside each loop that has it to itself, or once for all."""
 
 from __future__ import annotations
 
@@ -20,6 +20,19 @@ _NEEDS_NO_LOOP = re.compile(
     "from a running event loop|loop is already running|while another loop is running"
     "|^Already running asyncio|same thread as an async event loop|from an async context"
 )
+
+
+def load_shared(unloaded: Config) -> Config:
+    """Outside any loop, because an app that loops share belongs to none of them."""
+    try:
+        return _uvicorn.with_app_loaded(unloaded)
+    except RuntimeError as error:
+        if "event loop" in str(error):
+            error.add_note(
+                "An app that loops share is loaded outside them. With --loops 1, --workers or "
+                "--app-per-loop, it is loaded inside its own."
+            )
+        raise
 
 
 async def load_on_each(loops: Sequence[EventLoop], unloaded: Config) -> list[Config]:

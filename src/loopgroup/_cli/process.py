@@ -1,7 +1,7 @@
 """One process that serves the app until it is signalled, or told by its supervisor.
 
-The group's host has a thread of its own. That leaves the main thread to a lone loop, where the
-app can handle signals as under uvicorn, and lets the host act while any loop is blocked.
+The group's host has a thread of its own. That leaves the main thread to the first loop, where
+the app can handle signals as under uvicorn, and lets the host act while any loop is blocked.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import contextlib
 import contextvars
 import enum
 import functools
+import gc
 import logging
 import os
 import signal
@@ -29,6 +30,7 @@ from .._group.sizing import default_loop_count, gil_is_on
 from .._interrupts import longest_wait
 from .._loop.borrowed import BorrowedThread
 from .._loop.event_loop import EventLoop, thread_of
+from .._loop.options import daemon_thread
 from .._services.server import Server
 from ..asgi import _uvicorn
 from ..asgi._copies import AppModules, is_copied
@@ -90,14 +92,11 @@ class Process:
         self._flags = flags
         self._endpoint = endpoint
         self._role = role
-        # An app that loops share belongs to none of them.
         is_shared = loops > 1 and not flags.app_per_loop
-        self._config = _uvicorn.with_app_loaded(config) if is_shared else config
-        self._main_thread = BorrowedThread() if loops == 1 else None
+        self._config = loading.load_shared(config) if is_shared else config
+        self._main_thread = BorrowedThread()
         self._group = EventLoopGroup(
-            loops,
-            blocked_after=flags.blocked_after,
-            thread_factory=self._main_thread.lend if self._main_thread else None,
+            loops, blocked_after=flags.blocked_after, thread_factory=self._thread_for
         )
         self._host = asyncio.SelectorEventLoop()
         self._orders: asyncio.Queue[Order] = asyncio.Queue()
@@ -107,6 +106,10 @@ class Process:
         self._stage = _Stage.IMPORTING
         self._status = 0
         self._crashed = threading.Event()
+
+    def _thread_for(self, target: Callable[[], None], name: str) -> threading.Thread:
+        is_first = name == self._group.loops[0].name
+        return (self._main_thread.lend if is_first else daemon_thread)(target, name)
 
     def _order(self, order: Order) -> None:
         with contextlib.suppress(RuntimeError):  # The host has ended.
@@ -140,11 +143,11 @@ class Process:
         with self._relay.installed(numbers, self._notice.on_signal):
             self._group.loops[0].execute(int)  # A loop's first job is what makes it take a thread.
             thread.start()
-            if self._main_thread is not None:
-                self._main_thread.run()
+            self._main_thread.run()
             while thread.is_alive():
                 thread.join(longest_wait())
         if self._stage is _Stage.LEAVING:
+            gc.freeze()  # Collecting a framework's objects would be most of the time to exit.
             is_clean = isinstance(ending[0], outcome.Value)
             _after(_STRAY_THREADS, _abandon_threads, self._status if is_clean else 1)
         if self._crashed.is_set():

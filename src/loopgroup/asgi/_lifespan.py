@@ -22,6 +22,7 @@ class Lifespan:
 
     def __init__(self, config: Config) -> None:
         self.state: dict[str, Any] = {}
+        self.has_started = False  # The host reads it once start() has returned.
         self._config = config
         versions = {"version": config.asgi_version, "spec_version": "2.0"}
         self._scope = {"type": "lifespan", "asgi": versions, "state": self.state}
@@ -37,17 +38,21 @@ class Lifespan:
         """The framework's app object, which puts itself in the scope from behind any middleware."""
         return self._scope.get("app", self._config.app)
 
-    async def start(self) -> None:
+    async def start(self, is_known: bool) -> None:
+        """`is_known` says that the app has run its lifespan on another loop."""
         if self._config.lifespan == "off":
             return
         self._task = asyncio.create_task(self._call_app(), name="lifespan")
         await self._ask("startup")
-        if self._error and self._refusal is None and self._config.lifespan == "auto":
+        is_optional = self._config.lifespan == "auto" and not is_known
+        if self._error and self._refusal is None and is_optional:
             # Raising is how the specification lets an app say that it has no lifespan.
             if current_loop().index == 0:
                 logger.info("serving without a lifespan, for which the app raised %r", self._error)
             self._error = None
-        self._raise_failure()
+        else:
+            self._raise_failure()
+            self.has_started = True
 
     async def stop(self) -> None:
         if self._task is not None and not self._task.done():

@@ -124,7 +124,8 @@ class AppService:
             try:
                 # One at a time, because lifespans are written for a process of their own.
                 for worker in self._workers:
-                    watch.started(await tasks.start(worker.run, loop=worker.loop), worker.loop.name)
+                    app = await tasks.start(worker.run, self._workers[0], loop=worker.loop)
+                    watch.started(app, worker.loop.name)
                 if len(self._workers) > 1:
                     _warn_if_gil_came_back()
                 await service.serve(self._group.loops, lambda: on_started(Server(service)))

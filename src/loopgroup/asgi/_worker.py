@@ -30,9 +30,9 @@ class Worker:
         self.drained = self._requests_ended.future
         self.failure: LifespanError | None = None  # The host reads it once run() has ended.
         self._config = config
-        self._lifespan = Lifespan(config)
+        self.lifespan = Lifespan(config)
         hopping = with_middleware(config, lambda app: from_any_loop(app, loop))
-        self.protocols = Protocols(hopping, self._lifespan.state)
+        self.protocols = Protocols(hopping, self.lifespan.state)
         self._ticker: asyncio.TimerHandle | None = None
         self._drain_limit: asyncio.TimerHandle | None = None
         self._is_draining = False
@@ -50,14 +50,14 @@ class Worker:
         while self.protocols.has_http_connections():
             await anyio.sleep(_POLL)
 
-    async def run(self, *, task_status: TaskStatus[object]) -> None:
+    async def run(self, first: Worker, *, task_status: TaskStatus[object]) -> None:
         """It is a job throughout, so a closing group waits for requests and the lifespan."""
         has_started = False
         try:
-            await self._lifespan.start()
+            await self.lifespan.start(is_known=first.lifespan.has_started)
             has_started = True
             self._tick()
-            task_status.started(self._lifespan.app)
+            task_status.started(self.lifespan.app)
             await self._service.ended.wait()
             await self._let_requests_finish()
         except anyio.get_cancelled_exc_class():
@@ -71,7 +71,7 @@ class Worker:
                     await self._cancel_requests()
                     self._note_requests_ended()
                     await self._stop_lifespan()
-                await self._lifespan.cancel()
+                await self.lifespan.cancel()
             self._note_requests_ended()
             if clean_up.cancelled_caught:
                 self.failure = LifespanError(
@@ -79,7 +79,7 @@ class Worker:
                     "shorten its clean-up, or raise the group's shutdown_timeout"
                 )
                 with anyio.CancelScope(deadline=0):
-                    await self._lifespan.cancel()
+                    await self.lifespan.cancel()
 
     def _tick(self) -> None:
         self._ticker = asyncio.get_running_loop().call_later(_TICK, self._tick)
@@ -128,6 +128,6 @@ class Worker:
 
     async def _stop_lifespan(self) -> None:
         try:
-            await self._lifespan.stop()
+            await self.lifespan.stop()
         except LifespanError as error:
             self.failure = error  # Raised here, it would come out wrapped, once for each loop.
