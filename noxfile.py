@@ -193,7 +193,7 @@ def soak(session):
 
 @nox.session(python="3.14")
 def bench(session):
-    """The comparison with other loops. Needs cc and python3.14t; wrk and Netty if present."""
+    """The comparisons. Needs cc and python3.14t; Netty, and wrk with PostgreSQL, if present."""
     install(session, *requirements("bench"))
     free = Path(session.create_tmp(), "free-threaded")
     interpreter = shutil.which("python3.14t") or session.error("put python3.14t on the PATH")

@@ -4,8 +4,8 @@ import re
 import statistics
 from pathlib import Path
 
-from .rows import BASELINE, ROWS, median
-from .suites import ITEM_COUNTS, LOOP_COUNTS, PEERS, SERVERS, TIMER_COUNTS
+from .rows import BASELINE, ROWS, Row, median
+from .suites import FASTAPI, ITEM_COUNTS, LOOP_COUNTS, PEERS, SERVERS, TIMER_COUNTS
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -119,11 +119,21 @@ def costs_table(idle, scale):
     return table(["Cost", "Measured"], lines)
 
 
-def asgi_memory_table(asgi):
-    servers = {"burn loopgroup 2": "Two loops", "burn uvicorn 2": "`uvicorn --workers 2`"}
+def fastapi_table(cases):
+    def against(peer, name):
+        return with_range(Row("", "", "", name, "", (f"{peer} --workers 2",)).ratios(cases))
+
     return table(
-        ["Server, on 3.14t", "MiB"],
-        [(label, with_range([run["mib"] for run in asgi[n]], 0)) for n, label in servers.items()],
+        ["Server", "Thousand requests a second", "Against uvicorn", "Against granian", "MiB"],
+        [
+            (
+                f"`{name}`",
+                with_range([run["rate"] / 1000 for run in runs], 1),
+                *(against(peer, name) if name[0] == "-" else "" for peer in ("uvicorn", "granian")),
+                f"{median(runs, 'mib'):.0f}",
+            )
+            for name, runs in cases.items()
+        ],
     )
 
 
@@ -139,7 +149,7 @@ def tables(results):
         ("shapes", shapes_table, ["shapes"]),
         ("threads", threads_table, ["ping_pong", "tls", "cores"]),
         ("costs", costs_table, ["idle", "scale"]),
-        ("asgi memory", asgi_memory_table, ["asgi"]),
+        *((suite, fastapi_table, [suite]) for suite in FASTAPI),
     ]:
         if all(suite in results for suite in suites):
             yield marker, make(*(results[suite] for suite in suites))
