@@ -92,9 +92,16 @@ def _child(
         sock.set_inheritable(False)
     endpoint = Endpoint(None, 0, None, sockets, None, None, flags.max_connections)
     role = roles.Reloaded(config) if link is None else roles.Supervised(config, link)
-    sys.exit(
-        _explaining_failure(flags, lambda: Process(flags, config, endpoint, loops, role).run())
-    )
+
+    def serve() -> int:
+        process = Process(flags, config, endpoint, loops, role)
+        # After a Ctrl-C, the reloader's SIGTERM can come when the process has drained already.
+        signal.signal(
+            signal.SIGTERM, lambda number, _: process.is_leaving or sys.exit(128 + number)
+        )
+        return process.run()
+
+    sys.exit(_explaining_failure(flags, serve))
 
 
 def _inherit(fd: int) -> socket.socket:

@@ -107,6 +107,10 @@ class Process:
         self._status = 0
         self._crashed = threading.Event()
 
+    @property
+    def is_leaving(self) -> bool:
+        return self._stage is _Stage.LEAVING
+
     def _thread_for(self, target: Callable[[], None], name: str) -> threading.Thread:
         is_first = name == self._group.loops[0].name
         return (self._main_thread.lend if is_first else daemon_thread)(target, name)
@@ -146,7 +150,7 @@ class Process:
             self._main_thread.run()
             while thread.is_alive():
                 thread.join(longest_wait())
-        if self._stage is _Stage.LEAVING:
+        if self.is_leaving:
             gc.freeze()  # Collecting a framework's objects would be most of the time to exit.
             is_clean = isinstance(ending[0], outcome.Value)
             _after(_STRAY_THREADS, _abandon_threads, self._status if is_clean else 1)
