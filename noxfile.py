@@ -133,6 +133,7 @@ def sanitizers(session):
         "ASAN_OPTIONS": "detect_leaks=0:quarantine_size_mb=4",
     }
     folders = ["tests/executor", "tests/channels", "tests/backend", "tests/test_native.py"]
+    folders.append("tests/test_ring.py")  # With io_uring, and without.
     skipped = "--ignore-glob=*/test_process*.py"
     run_tests(session, *folders, skipped, hosts=["asyncio"], selectors=["epoll"], env=environment)
 

@@ -25,7 +25,12 @@ def extension(source: Path) -> Extension:
     return Extension(name, [source.as_posix()], optional=True, extra_compile_args=["-g0", "-O2"])
 
 
-native = [extension(Path("src/loopgroup/_selectors/_epoll.c"))] if sys.platform == "linux" else []
+SELECTORS = Path("src/loopgroup/_selectors")
+epoll = extension(SELECTORS / "_epoll.c")
+epoll.sources = sorted(path.as_posix() for path in SELECTORS.glob("*.c"))
+epoll.depends = sorted(path.as_posix() for path in SELECTORS.glob("*.h"))  # Also for the sdist.
+epoll.extra_compile_args.append("-fvisibility=hidden")
+native = [epoll] if sys.platform == "linux" else []
 hot = [extension(pxd.with_suffix(".py")) for pxd in sorted(Path("src").rglob("*.pxd"))]
 if os.environ.get("LOOPGROUP_INTERPRETED"):
     hot = []

@@ -4,8 +4,9 @@
  * An Epoll belongs to one thread, except for wake(), which reads only wake_fd. The module
  * has no mutable state, so it needs no GIL.
  */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "batch.h" /* First, since it includes Python.h. */
+#include "datagrams.h"
+#include "registry.h"
 #include <structmember.h>
 
 #include <errno.h>
@@ -14,38 +15,12 @@
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
-#include <sys/uio.h>
 #include <time.h>
 #include <unistd.h>
 
 enum { READ = 1, WRITE = 2, RECEIVE = 4 }; /* As in contract.py. */
 enum { STALE = -1 };                       /* So is this. */
-enum { MAX_EVENTS = 256, MAX_PARTS = 64 };
-/* Reads land on cache-line boundaries: on AMD processors the kernel's copy can be several
- * times slower to an address that is a few bytes past one, as malloc's are. */
-enum { LINE = 64 };
-#define WHOLE_LINES(size) (((size) + LINE - 1) / LINE * LINE)
-
-/* An event's user data: a serial number for its registration, its interest, its descriptor. */
-#define TAG(fd, interest, serial) \
-    ((uint64_t)(serial) << 35 | (uint64_t)(interest) << 32 | (uint32_t)(fd))
-#define TAG_FD(tag) ((int)(uint32_t)(tag))
-#define TAG_INTEREST(tag) ((int)((tag) >> 32) & 7)
-#define NOTHING_READ PY_SSIZE_T_MIN
-
-/* The start of CPython's socket object, which has no public header. Epoll_watch checks it. */
-typedef struct {
-    PyObject_HEAD
-    int fd;
-} SocketHead;
-
-/* epoll keeps a closed descriptor for as long as a duplicate lives, under a number that may by
- * now be someone else's. So an event counts only if its tag is the latest for that number, and
- * the number is read from only while its socket object still has it. */
-typedef struct {
-    uint64_t tag;
-    PyObject *sock; /* Owned; or NULL, if it is not read here or cannot be checked. */
-} Registration;
+enum { MAX_EVENTS = RING_SIZE };
 
 typedef struct {
     PyObject_HEAD
@@ -54,30 +29,12 @@ typedef struct {
     int coarse_timeouts; /* The kernel, or a sandbox, refuses epoll_pwait2. */
     double waited;
     char interrupted;
-    Py_ssize_t read_limit;
-    Py_ssize_t arena_size;
-    char *arena; /* A turn's reads, end to end: bytes objects cannot be made without the GIL. */
+    Caller caller;
+    Registry registry;
     PyObject *fileno_name;
-    Registration *registrations; /* By descriptor. */
-    int capacity;
-    uint32_t serial;
     struct epoll_event events[MAX_EVENTS];
-    Py_ssize_t received[MAX_EVENTS]; /* A count, a negated errno, or NOTHING_READ. */
+    Call reads[MAX_EVENTS]; /* One for each event that is_read(), in the same order. */
 } Epoll;
-
-typedef struct {
-    int fd;
-    Py_ssize_t result;
-    Py_ssize_t size;
-    Py_ssize_t parts;
-    Py_buffer *buffers;
-    Py_buffer only; /* Spares a lone buffer an allocation. */
-} Send;
-
-typedef struct {
-    Py_ssize_t count;
-    Send *sends;
-} Batch;
 
 /* ---- Without the GIL ---- */
 
@@ -87,34 +44,6 @@ monotonic(void)
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
-
-static ssize_t
-send_one(const Send *one)
-{
-    int flags = MSG_DONTWAIT | MSG_NOSIGNAL;
-    if (one->parts == 1) {
-        return send(one->fd, one->buffers->buf, (size_t)one->size, flags);
-    }
-    struct iovec vector[MAX_PARTS];
-    for (Py_ssize_t i = 0; i < one->parts; i++) {
-        vector[i] = (struct iovec){one->buffers[i].buf, (size_t)one->buffers[i].len};
-    }
-    struct msghdr message = {.msg_iov = vector, .msg_iovlen = (size_t)one->parts};
-    return sendmsg(one->fd, &message, flags);
-}
-
-/* True if the kernel took everything. */
-static int
-send_all(Batch *batch)
-{
-    int complete = 1;
-    for (Send *one = batch->sends; one < batch->sends + batch->count; one++) {
-        ssize_t sent = send_one(one);
-        one->result = sent >= 0 ? sent : (errno == EAGAIN || errno == EINTR) ? 0 : -errno;
-        complete &= one->result == one->size;
-    }
-    return complete;
 }
 
 /* Timeouts round up: waking early would make the loop spin until its timer is due. */
@@ -153,152 +82,47 @@ readiness(const struct epoll_event *event)
 }
 
 static int
-is_stale(const Epoll *self, uint64_t tag)
+is_read(const Epoll *self, const struct epoll_event *event)
 {
-    int fd = TAG_FD(tag);
-    return fd >= 0 && (fd >= self->capacity || self->registrations[fd].tag != tag);
+    uint64_t tag = event->data.u64;
+    return TAG_INTEREST(tag) & RECEIVE && readiness(event) & READ &&
+           !is_stale(&self->registry, tag);
 }
 
 static void
-receive_all(Epoll *self, int count)
+read_ready_sockets(Epoll *self, int count)
 {
-    Py_ssize_t used = 0;
+    size_t reads = 0;
     for (int i = 0; i < count; i++) {
         uint64_t tag = self->events[i].data.u64;
-        self->received[i] = NOTHING_READ;
-        if (!(TAG_INTEREST(tag) & RECEIVE) || !(readiness(&self->events[i]) & READ) ||
-            is_stale(self, tag)) {
-            continue;
-        }
-        SocketHead *sock = (SocketHead *)self->registrations[TAG_FD(tag)].sock;
-        if (sock != NULL && __atomic_load_n(&sock->fd, __ATOMIC_RELAXED) != TAG_FD(tag)) {
-            self->received[i] = -EBADF;
-            continue;
-        }
-        /* Equal shares of what is left, so the last socket is never crowded out. */
-        Py_ssize_t share = (self->arena_size - used) / (count - i) / LINE * LINE;
-        share = Py_MIN(share, self->read_limit);
-        ssize_t got = recv(TAG_FD(tag), self->arena + used, (size_t)share, MSG_DONTWAIT);
-        if (got >= 0) {
-            self->received[i] = got;
-            used += WHOLE_LINES(got);
-        }
-        else if (errno != EAGAIN && errno != EINTR) {
-            self->received[i] = -errno;
+        if (is_read(self, &self->events[i])) { /* Reading -1 fails, as the closed socket would. */
+            self->reads[reads++].fd = is_closed(&self->registry, tag) ? -1 : TAG_FD(tag);
         }
     }
+    receive_all(&self->caller, self->reads, reads);
 }
 
 /* ---- Between Python objects and the above ---- */
-
-static void
-release_batch(Batch *batch)
-{
-    for (Send *one = batch->sends; one < batch->sends + batch->count; one++) {
-        for (Py_ssize_t i = 0; i < one->parts; i++) {
-            PyBuffer_Release(&one->buffers[i]);
-        }
-        if (one->buffers != &one->only) {
-            PyMem_Free(one->buffers);
-        }
-    }
-    PyMem_Free(batch->sends);
-}
-
-/* Whether or not this fails, release_batch() can release `one`. */
-static int
-hold_payload(Send *one, PyObject *payload)
-{
-    int is_list = PyList_Check(payload);
-    Py_ssize_t wanted = is_list ? Py_MIN(PyList_GET_SIZE(payload), MAX_PARTS) : 1;
-    one->size = one->parts = 0;
-    one->buffers = wanted > 1 ? PyMem_New(Py_buffer, (size_t)wanted) : &one->only;
-    if (one->buffers == NULL) {
-        PyErr_NoMemory();
-        return -1;
-    }
-    for (; one->parts < wanted; one->parts++) {
-        PyObject *part = is_list ? PyList_GetItem(payload, one->parts) : payload;
-        if (part == NULL || PyObject_GetBuffer(part, &one->buffers[one->parts], PyBUF_SIMPLE) < 0) {
-            return -1;
-        }
-        one->size += one->buffers[one->parts].len;
-    }
-    return 0;
-}
-
-/* args is (socks, payloads, sent). */
-static int
-prepare_batch(Epoll *self, PyObject *const *args, Batch *batch)
-{
-    if (!PyList_Check(args[0]) || !PyList_Check(args[1]) || !PyList_Check(args[2])) {
-        PyErr_SetString(PyExc_TypeError, "socks, payloads and sent must be lists");
-        return -1;
-    }
-    Py_ssize_t wanted = PyList_GET_SIZE(args[0]);
-    batch->count = 0;
-    batch->sends = wanted ? PyMem_New(Send, (size_t)wanted) : NULL;
-    if (wanted && batch->sends == NULL) {
-        PyErr_NoMemory();
-        return -1;
-    }
-    for (; batch->count < wanted; batch->count++) {
-        Send *one = &batch->sends[batch->count];
-        /* Ask the socket every time. If it was closed behind our back it answers -1,
-         * while a remembered number might by now be someone else's connection. */
-        PyObject *sock = PyList_GetItem(args[0], batch->count);
-        PyObject *fd = sock ? PyObject_CallMethodNoArgs(sock, self->fileno_name) : NULL;
-        one->fd = fd ? (int)PyLong_AsLong(fd) : -1;
-        Py_XDECREF(fd);
-        PyObject *payload = PyErr_Occurred() ? NULL : PyList_GetItem(args[1], batch->count);
-        if (payload == NULL || hold_payload(one, payload) < 0) {
-            batch->count += payload != NULL;
-            release_batch(batch);
-            return -1;
-        }
-    }
-    return 0;
-}
-
-/* Steals item, which may be NULL after a failed allocation. */
-static int
-append_new(PyObject *list, PyObject *item)
-{
-    int status = item ? PyList_Append(list, item) : -1;
-    Py_XDECREF(item);
-    return status;
-}
-
-static int
-finish_batch(Batch *batch, PyObject *sent)
-{
-    int status = 0;
-    for (Py_ssize_t i = 0; i < batch->count && status == 0; i++) {
-        status = append_new(sent, PyLong_FromSsize_t(batch->sends[i].result));
-    }
-    release_batch(batch);
-    return status;
-}
 
 static PyObject *
 list_events(Epoll *self, int count)
 {
     PyObject *found = PyList_New(0);
-    const char *next = self->arena;
+    const Call *next = self->reads;
     for (int i = 0; found != NULL && i < count; i++) {
         uint64_t tag = self->events[i].data.u64;
-        Py_ssize_t got = self->received[i];
+        const Call *read = is_read(self, &self->events[i]) ? next++ : NULL;
         int mask = readiness(&self->events[i]) & (TAG_INTEREST(tag) & RECEIVE ? WRITE : ~0);
         int failed = 0;
-        if (is_stale(self, tag)) {
+        if (is_stale(&self->registry, tag)) {
             tag = TAG(STALE, 0, 0);
             mask = READ;
         }
-        if (got != NOTHING_READ) {
+        if (read != NULL && !is_try_again(read)) {
+            Py_ssize_t got = read->result;
             failed = append_new(found, PyLong_FromLong(TAG_FD(tag))) < 0 ||
                      append_new(found, got < 0 ? PyLong_FromSsize_t(got)
-                                               : PyBytes_FromStringAndSize(next, got)) < 0;
-            next += WHOLE_LINES(Py_MAX(got, 0));
+                                               : PyBytes_FromStringAndSize(read->buffer, got)) < 0;
         }
         if (mask && !failed) {
             failed = append_new(found, PyLong_FromLong(TAG_FD(tag))) < 0 ||
@@ -326,12 +150,13 @@ check_count(Py_ssize_t given, Py_ssize_t wanted)
 static PyObject *
 Epoll_send(PyObject *object, PyObject *const *args, Py_ssize_t nargs)
 {
+    Epoll *self = (Epoll *)object;
     Batch batch;
-    if (check_count(nargs, 3) < 0 || prepare_batch((Epoll *)object, args, &batch) < 0) {
+    if (check_count(nargs, 3) < 0 || prepare_batch(&batch, args, self->fileno_name) < 0) {
         return NULL;
     }
     Py_BEGIN_ALLOW_THREADS
-    send_all(&batch);
+    send_batch(&batch, &self->caller);
     Py_END_ALLOW_THREADS
     return finish_batch(&batch, args[2]) < 0 ? NULL : Py_NewRef(Py_None);
 }
@@ -345,14 +170,14 @@ Epoll_exchange(PyObject *object, PyObject *const *args, Py_ssize_t nargs)
         return NULL;
     }
     double timeout = args[3] == Py_None ? -1 : PyFloat_AsDouble(args[3]);
-    if (PyErr_Occurred() || prepare_batch(self, args, &batch) < 0) {
+    if (PyErr_Occurred() || prepare_batch(&batch, args, self->fileno_name) < 0) {
         return NULL;
     }
     timeout = fmin(timeout, 86400); /* Keeps the conversions to integers in range. */
 
     int count, error;
     Py_BEGIN_ALLOW_THREADS
-    if (!send_all(&batch)) {
+    if (!send_batch(&batch, &self->caller)) {
         timeout = 0;
     }
     double started = timeout == 0 ? 0 : monotonic();
@@ -360,7 +185,7 @@ Epoll_exchange(PyObject *object, PyObject *const *args, Py_ssize_t nargs)
     error = errno;
     self->interrupted = count < 0 && error == EINTR;
     self->waited = timeout == 0 ? 0 : monotonic() - started;
-    receive_all(self, count);
+    read_ready_sockets(self, count);
     Py_END_ALLOW_THREADS
 
     /* Sends are reported even if the wait failed, or they would be made twice. */
@@ -374,22 +199,11 @@ Epoll_exchange(PyObject *object, PyObject *const *args, Py_ssize_t nargs)
     return list_events(self, count);
 }
 
-static int
-make_room(Epoll *self, int fd)
+static PyObject *
+Epoll_receive_datagrams(PyObject *object, PyObject *args)
 {
-    if (fd < self->capacity) {
-        return 0;
-    }
-    size_t capacity = Py_MIN((size_t)fd * 3 / 2 + 64, (size_t)INT_MAX);
-    Registration *grown = PyMem_Realloc(self->registrations, capacity * sizeof(Registration));
-    if (grown == NULL) {
-        PyErr_NoMemory();
-        return -1;
-    }
-    memset(grown + self->capacity, 0, (capacity - (size_t)self->capacity) * sizeof(Registration));
-    self->registrations = grown;
-    self->capacity = (int)capacity;
-    return 0;
+    Caller *caller = &((Epoll *)object)->caller;
+    return receive_datagrams(args, caller->arena, caller->arena_size);
 }
 
 static PyObject *
@@ -403,24 +217,16 @@ Epoll_watch(PyObject *object, PyObject *args)
     }
     struct epoll_event event = {
         .events = (interest & READ ? EPOLLIN : 0) | (interest & WRITE ? EPOLLOUT : 0),
-        .data.u64 = TAG(fd, interest, ++self->serial),
+        .data.u64 = TAG(fd, interest, ++self->registry.serial),
     };
     int operation = !before ? EPOLL_CTL_ADD : interest ? EPOLL_CTL_MOD : EPOLL_CTL_DEL;
     /* Removal fails only if the descriptor was closed. If it lives on, is_stale() will tell. */
     if (epoll_ctl(self->epoll_fd, operation, fd, &event) < 0 && interest) {
         return PyErr_SetFromErrno(PyExc_OSError);
     }
-    if (fd < 0 || (!interest && fd >= self->capacity)) {
-        Py_RETURN_NONE;
-    }
-    if (make_room(self, fd) < 0) {
+    if (note_registration(&self->registry, event.data.u64, interest & RECEIVE ? sock : NULL) < 0) {
         return NULL;
     }
-    int is_checkable = interest & RECEIVE &&
-                       Py_TYPE(sock)->tp_basicsize >= (Py_ssize_t)sizeof(SocketHead) &&
-                       ((SocketHead *)sock)->fd == fd;
-    self->registrations[fd].tag = interest ? event.data.u64 : 0;
-    Py_XSETREF(self->registrations[fd].sock, is_checkable ? Py_NewRef(sock) : NULL);
     Py_RETURN_NONE;
 }
 
@@ -443,14 +249,10 @@ release(Epoll *self)
         close(self->wake_fd);
     }
     self->epoll_fd = self->wake_fd = -1;
-    while (self->capacity) {
-        self->capacity--;
-        Py_CLEAR(self->registrations[self->capacity].sock);
-    }
-    PyMem_Free(self->registrations);
-    self->registrations = NULL;
-    free(self->arena);
-    self->arena = NULL;
+    clear_registry(&self->registry);
+    ring_close(self->caller.ring);
+    free(self->caller.arena);
+    self->caller = (Caller){0};
 }
 
 static PyObject *
@@ -464,7 +266,8 @@ static PyObject *
 Epoll_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
 {
     Py_ssize_t read_limit, arena_size;
-    if (!PyArg_ParseTuple(args, "nn", &read_limit, &arena_size)) {
+    int tries_ring = 0;
+    if (!PyArg_ParseTuple(args, "nn|p", &read_limit, &arena_size, &tries_ring)) {
         return NULL;
     }
     if (read_limit < 1 || arena_size < MAX_EVENTS * LINE) { /* A read of 0 would look like EOF. */
@@ -476,11 +279,11 @@ Epoll_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
         return NULL;
     }
     self->epoll_fd = self->wake_fd = -1;
-    self->read_limit = read_limit;
-    self->arena_size = arena_size;
-    self->arena = aligned_alloc(LINE, (size_t)WHOLE_LINES(arena_size));
+    self->caller.read_limit = (size_t)read_limit;
+    self->caller.arena_size = (size_t)arena_size;
+    self->caller.arena = aligned_alloc(LINE, (size_t)WHOLE_LINES(arena_size));
     self->fileno_name = PyUnicode_InternFromString("fileno");
-    if (self->arena == NULL || self->fileno_name == NULL) {
+    if (self->caller.arena == NULL || self->fileno_name == NULL) {
         Py_DECREF(self);
         return PyErr_NoMemory();
     }
@@ -492,6 +295,9 @@ Epoll_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
         epoll_ctl(self->epoll_fd, EPOLL_CTL_ADD, self->wake_fd, &bell) < 0) {
         PyErr_SetFromErrno(PyExc_OSError);
         Py_CLEAR(self);
+    }
+    else if (tries_ring) {
+        self->caller.ring = ring_open();
     }
     return (PyObject *)self;
 }
@@ -516,6 +322,8 @@ static PyMethodDef methods[] = {
     {"watch", Epoll_watch, METH_VARARGS, NULL},
     {"send", (PyCFunction)(void (*)(void))Epoll_send, METH_FASTCALL, NULL},
     {"exchange", (PyCFunction)(void (*)(void))Epoll_exchange, METH_FASTCALL, NULL},
+    {"receive_datagrams", Epoll_receive_datagrams, METH_VARARGS, NULL},
+    {"send_datagrams", send_datagrams, METH_VARARGS, NULL},
     {"wake", Epoll_wake, METH_NOARGS, NULL},
     {"close", Epoll_close, METH_NOARGS, NULL},
     {0},

@@ -1,15 +1,17 @@
 """The native selector. contract.py says what each call means.
 
-send() and exchange() release the GIL once for all their system calls. The other calls
+The calls that send or receive release the GIL once for all their system calls. The others
 never block, and keep it. Only wake() may be called from a second thread.
 """
 
 from socket import socket
 
-from .contract import Events, Payload
+from .contract import Datagram, Events, Payload
 
 class Epoll:
-    def __init__(self, read_limit: int, turn_read_limit: int, /) -> None: ...
+    def __init__(
+        self, read_limit: int, turn_read_limit: int, tries_ring: bool = False, /
+    ) -> None: ...
     @property
     def name(self) -> str: ...
     @property
@@ -26,5 +28,7 @@ class Epoll:
         timeout: float | None,
         /,
     ) -> Events: ...
+    def receive_datagrams(self, sock: socket, most: int, /) -> list[Datagram]: ...
+    def send_datagrams(self, sock: socket, family: int, batch: tuple[Datagram, ...], /) -> int: ...
     def wake(self) -> None: ...
     def close(self) -> None: ...

@@ -1,5 +1,6 @@
 """Turn the `selector` option into a function that opens one."""
 
+import os
 import selectors
 from collections.abc import Callable
 from typing import TypeAlias
@@ -31,7 +32,8 @@ def selector_opener(option: SelectorOption) -> Callable[[], Selector]:
                 "the native epoll selector is not built: it needs Linux, and a C compiler "
                 "when loopgroup is installed; use selector='auto' or 'portable'"
             )
-        return lambda: Epoll(READ_LIMIT, TURN_READ_LIMIT)
+        tries_ring = _allows_ring()
+        return lambda: Epoll(READ_LIMIT, TURN_READ_LIMIT, tries_ring)
     if option not in _STANDARD or not hasattr(selectors, _STANDARD[option]):
         raise ValueError(
             f"no selector {option!r} on this system: use 'auto', 'epoll', 'portable', 'poll', "
@@ -39,6 +41,13 @@ def selector_opener(option: SelectorOption) -> Callable[[], Selector]:
         )
     name = option
     return lambda: PortableSelector(name, getattr(selectors, _STANDARD[name])())
+
+
+def _allows_ring() -> bool:
+    setting = os.environ.get("LOOPGROUP_URING", "").strip() or "1"
+    if setting not in ("0", "1"):
+        raise ValueError(f"LOOPGROUP_URING must be 0 (off) or 1, not {setting!r}")
+    return setting == "1"
 
 
 def _wrap_custom(selector: object) -> Selector:

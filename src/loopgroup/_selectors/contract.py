@@ -1,7 +1,7 @@
 """What a turn needs from a selector."""
 
 from socket import socket
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 # Interest in a descriptor. The native selector uses the same values.
 READ = 1
@@ -21,6 +21,10 @@ Payload: TypeAlias = Buffer | list[Buffer]
 # In place of a descriptor: the kernel reports one that was closed while it was watched, and that
 # lives on in a duplicate. Only a new selector is rid of it.
 STALE = -1
+
+# With an address as the socket module has them, or None for the connected peer.
+Datagram: TypeAlias = tuple[bytes, Any]
+
 
 # Descriptors and findings, alternating. A finding is the bytes received (empty at EOF),
 # a mask of READ and WRITE, or a negated errno.
@@ -56,6 +60,15 @@ class Selector(Protocol):
         /,
     ) -> Events:
         """send(), then wait, then read. It does not wait if a send fell short."""
+
+    def receive_datagrams(self, sock: socket, most: int, /) -> list[Datagram]:
+        """Some of those that wait on an IP socket, or none. An error is raised on its own."""
+
+    def send_datagrams(self, sock: socket, family: int, batch: tuple[Datagram, ...], /) -> int:
+        """Count those that were sent, from the first. If the first fails, raise its error.
+
+        0 means that the first cannot be sent this way, and is left to `sendto()`.
+        """
 
     def wake(self) -> None:
         """End the current wait, or else the next. The caller keeps close() away."""

@@ -7,7 +7,7 @@ import socket
 import time
 
 from .._errors import logger
-from .contract import READ, READ_LIMIT, RECEIVE, TURN_READ_LIMIT, WRITE, Events, Payload
+from .contract import READ, READ_LIMIT, RECEIVE, TURN_READ_LIMIT, WRITE, Datagram, Events, Payload
 
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 _SELECT_LIMIT = 1024  # FD_SETSIZE
@@ -110,6 +110,15 @@ class PortableSelector:
             if mask:
                 events += (key.fd, mask)
         return events
+
+    def receive_datagrams(self, sock: socket.socket, most: int) -> list[Datagram]:
+        try:
+            return [sock.recvfrom(65536)]
+        except (BlockingIOError, InterruptedError):
+            return []
+
+    def send_datagrams(self, sock: socket.socket, family: int, batch: tuple[Datagram, ...]) -> int:
+        return 0
 
     def wake(self) -> None:
         send_once(self._bell_push, b"\0")

@@ -1,0 +1,28 @@
+/* What each descriptor is registered for.
+ *
+ * epoll keeps a closed descriptor for as long as a duplicate lives, under a number that may by
+ * now be someone else's. So an event counts only if its tag is the latest for that number, and
+ * the number is read from only while its socket object still has it.
+ */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+/* An event's user data: a serial number for its registration, its interest, its descriptor. */
+#define TAG(fd, interest, serial) \
+    ((uint64_t)(serial) << 35 | (uint64_t)(interest) << 32 | (uint32_t)(fd))
+#define TAG_FD(tag) ((int)(uint32_t)(tag))
+#define TAG_INTEREST(tag) ((int)((tag) >> 32) & 7)
+
+typedef struct {
+    struct Registration *by_fd;
+    int capacity;
+    uint32_t serial;
+} Registry;
+
+/* `sock` is the object to check before each read, or NULL. */
+int note_registration(Registry *registry, uint64_t tag, PyObject *sock);
+void clear_registry(Registry *registry);
+
+/* These need no GIL. The second takes only a tag that is not stale. */
+int is_stale(const Registry *registry, uint64_t tag);
+int is_closed(const Registry *registry, uint64_t tag);
