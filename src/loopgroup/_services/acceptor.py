@@ -58,12 +58,13 @@ class Acceptor:
         self._on_failure = on_failure
         self._pause: TimerHandle | None = None
         self._shortages = ShortageLog()
+        self._batch = 1
 
     def start(self) -> None:
         try:
             for fd, listener in self._listeners.items():
                 listener.setblocking(False)
-                handle = new_handle(self._accept, (listener, _ACCEPTS_PER_TURN), Context())
+                handle = new_handle(self._accept_some, (listener,), Context())
                 self._turn.poller.add_callback(fd, READ, handle)
         except OSError as error:
             self._on_failure(error)
@@ -82,6 +83,15 @@ class Acceptor:
         for fd in self._listeners:
             self._turn.poller.remove_callback(fd, READ)
 
+    def _accept_some(self, listener: socket.socket) -> None:
+        """One more in each turn that leaves some waiting.
+
+        Other processes may share the listener. If the first to wake took a whole burst of
+        connections, the others would idle for as long as those lasted.
+        """
+        most, self._batch = self._batch, min(self._batch + 1, _ACCEPTS_PER_TURN)
+        self._accept(listener, most)
+
     def _accept(self, listener: socket.socket, most: int) -> None:
         failures = 0
         for _ in range(most):
@@ -90,6 +100,7 @@ class Acceptor:
             try:
                 sock, address = listener.accept()
             except BlockingIOError:
+                self._batch = 1
                 return
             except OSError as error:
                 if error.errno in _BROKEN_LISTENER:
