@@ -24,26 +24,36 @@ validation:
 nav:
   - index.md
   - tutorial.md
-  - Using it:
-      - groups.md
-      - nurseries.md
+  - Guides:
+      - Running work:
+          - groups.md
+          - sharing.md
+          - nurseries.md
+          - backend.md
+      - Networking:
+          - services.md
+          - clients.md
+          - channels.md
+          - pipelines.md
+          - tls.md
+          - proxies.md
+      - In production:
+          - asgi.md
+          - deployment.md
+          - metrics.md
+          - hangs.md
+  - Concepts:
       - cancellation.md
       - shutdown.md
-      - services.md
-      - channels.md
-      - pipelines.md
-      - backend.md
-  - In production:
-      - asgi.md
-      - metrics.md
-      - deployment.md
-      - performance.md
-      - guarantees.md
-  - Choosing it:
+      - turn.md
       - comparison.md
       - netty.md
-  - Inside:
-      - turn.md
+  - Reference:
+      - api.md
+      - typing.md
+      - guarantees.md
+      - performance.md
+      - glossary.md
+  - Working on it:
       - architecture.md
       - contributing.md
-  - api.md

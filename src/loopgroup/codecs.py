@@ -26,7 +26,11 @@ __all__ = [
     "LengthFieldEncoder",
     "LineDecoder",
     "TextCodec",
+    "VarintDecoder",
+    "VarintEncoder",
 ]
+
+_LONGEST_VARINT = 5  # Enough for protobuf, whose messages are under 2 GiB.
 
 
 class ByteToMessageDecoder(ChannelHandler):
@@ -215,6 +219,13 @@ def _require_field(width: int, byteorder: str) -> None:
         raise ValueError(f"byteorder must be 'big' or 'little', not {byteorder!r}")
 
 
+def _skip(buffer: bytearray, count: int) -> int:
+    """Drop `count` bytes, and return how many of them have yet to arrive."""
+    missing = max(count - len(buffer), 0)
+    del buffer[:count]
+    return missing
+
+
 class LengthFieldDecoder(ByteToMessageDecoder):
     """Frames that state their own length, in `width` bytes at `offset`.
 
@@ -247,7 +258,7 @@ class LengthFieldDecoder(ByteToMessageDecoder):
 
     def decode(self, ctx: HandlerContext, buffer: bytearray) -> bytes | None:
         if self._to_skip:
-            self._skip(buffer, self._to_skip)
+            self._to_skip = _skip(buffer, self._to_skip)
             return None
         if len(buffer) < self._header:
             return None
@@ -255,25 +266,21 @@ class LengthFieldDecoder(ByteToMessageDecoder):
         stated = int.from_bytes(field, self._byteorder, signed=self._is_signed)
         size = self._header + stated + self._adjustment
         if stated < 0 or size < self._header:
-            self._skip(buffer, self._header)
+            self._to_skip = _skip(buffer, self._header)
             raise CorruptFrameError(f"a stated length of {stated} leaves no room for the header")
         if size > self._max_length:
-            self._skip(buffer, size)
+            self._to_skip = _skip(buffer, size)
             raise FrameTooLongError(
                 f"a frame of {size} bytes is longer than max_length, {self._max_length}"
             )
         if size < self._strip:
-            self._skip(buffer, size)
+            self._to_skip = _skip(buffer, size)
             raise CorruptFrameError(f"a frame of {size} bytes is shorter than strip, {self._strip}")
         if len(buffer) < size:
             return None
         frame = bytes(buffer[self._strip : size])
         del buffer[:size]
         return frame
-
-    def _skip(self, buffer: bytearray, count: int) -> None:
-        self._to_skip = max(count - len(buffer), 0)
-        del buffer[: count - self._to_skip]
 
 
 class LengthFieldEncoder(ChannelHandler):
@@ -295,6 +302,57 @@ class LengthFieldEncoder(ChannelHandler):
                 "use a wider field, or split the message"
             )
         ctx.write(stated.to_bytes(self._width, self._byteorder) + message)
+
+
+class VarintDecoder(ByteToMessageDecoder):
+    """Frames behind their length as a varint, as protobuf delimits its messages.
+
+    The length takes up to five bytes, which are stripped and are not counted in `max_length`.
+    """
+
+    def __init__(self, max_length: int) -> None:
+        require_count(max_length, "max_length")
+        self._max_length = max_length
+        self.max_buffered = max_length + _LONGEST_VARINT
+        self._to_skip = 0  # The channel's loop only.
+
+    def decode(self, ctx: HandlerContext, buffer: bytearray) -> bytes | None:
+        if self._to_skip:
+            self._to_skip = _skip(buffer, self._to_skip)
+            return None
+        length = 0
+        for width, byte in enumerate(buffer[:_LONGEST_VARINT], 1):
+            length |= (byte & 0x7F) << 7 * (width - 1)
+            if byte < 0x80:
+                return self._take(buffer, width, length)
+        if len(buffer) >= _LONGEST_VARINT:
+            del buffer[:_LONGEST_VARINT]
+            raise CorruptFrameError(f"a varint length does not end within {_LONGEST_VARINT} bytes")
+        return None
+
+    def _take(self, buffer: bytearray, width: int, length: int) -> bytes | None:
+        if length > self._max_length:
+            self._to_skip = _skip(buffer, width + length)
+            raise FrameTooLongError(
+                f"a frame of {length} bytes is longer than max_length, {self._max_length}"
+            )
+        if len(buffer) < width + length:
+            return None
+        frame = bytes(buffer[width : width + length])
+        del buffer[: width + length]
+        return frame
+
+
+class VarintEncoder(ChannelHandler):
+    """Puts each message's length before it, as a varint."""
+
+    def write(self, ctx: HandlerContext, message: Any) -> None:
+        length, prefix = memoryview(message).nbytes, bytearray()
+        while length > 0x7F:
+            prefix.append(length & 0x7F | 0x80)
+            length >>= 7
+        prefix.append(length)
+        ctx.write(bytes(prefix) + message)
 
 
 class TextCodec(ChannelHandler):

@@ -3,6 +3,7 @@ import socket
 
 import anyio
 import pytest
+from anyio.abc import SocketAttribute
 from anyio.streams.buffered import BufferedByteStream
 from support import BACKSTOP, echo, serving, tcp_pair, until
 from tool_support import (
@@ -19,6 +20,7 @@ from tool_support import (
 )
 
 import loopgroup
+from loopgroup._channel.sockets import unacknowledged
 from loopgroup.testing import ManualClock
 
 pytestmark = pytest.mark.anyio
@@ -111,6 +113,36 @@ async def test_a_peer_that_takes_nothing_is_given_up_once_the_other_has_gone(mak
         await clock.advance(9)
         assert not done.done()
         await clock.advance(2)
+        with pytest.raises(loopgroup.RelayError):
+            await done
+
+
+async def test_a_refusal_reaches_a_client_that_is_still_sending(group):
+    async with relayed(group) as (client, server, _, done):
+        server.sendall(BLOCK)
+        server.shutdown(socket.SHUT_WR)
+        assert digest(read_to_eof(client)) == digest(BLOCK)
+        server.close()
+        client.sendall(BLOCK * 32)
+        client.shutdown(socket.SHUT_WR)
+        with pytest.raises(loopgroup.RelayError):
+            await done
+
+
+async def test_what_came_before_a_failure_arrives_before_the_reset(group):
+    async with relayed(group) as (client, server, channels, done):
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 32 * 1024)
+        channels[0].extra(SocketAttribute.raw_socket).setsockopt(
+            socket.SOL_SOCKET, socket.SO_SNDBUF, 200_000
+        )
+        server.sendall(reply := BLOCK[:200_000])
+        await until(lambda: not unacknowledged(server))
+        reset(server)
+        await channels[1].close_future
+        with client.makefile("rb") as reader:
+            assert digest(reader.read(len(reply))) == digest(reply)
+        with pytest.raises(ConnectionResetError):
+            client.recv(1)
         with pytest.raises(loopgroup.RelayError):
             await done
 

@@ -38,6 +38,19 @@ def read_to_eof(sock):
     return b"".join(iter(lambda: sock.recv(1 << 18), b""))
 
 
+def is_cut_off(sock):
+    try:
+        return sock.recv(1) == b""
+    except ConnectionResetError:
+        return True
+
+
+def settle(loop):
+    """Return once the loop has read what has been sent to it."""
+    for _ in range(3):
+        loop.submit(int).result(BACKSTOP)
+
+
 def digest(data):
     """What to compare large transfers by, so that a failure is quick to print."""
     return len(data), hashlib.sha256(data).hexdigest()

@@ -22,7 +22,6 @@ PYRIGHT = {
     "typeCheckingMode": "standard",
     "reportUnnecessaryTypeIgnoreComment": "error",
     "reportPossiblyUnboundVariable": "none",  # It takes any `async with` to swallow exceptions.
-    "reportIncompatibleMethodOverride": "none",
 }
 
 

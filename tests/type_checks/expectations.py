@@ -4,8 +4,12 @@ import socket
 import ssl
 from typing import assert_type
 
+import trio
+from anyio.abc import SocketAttribute
+
 import loopgroup
 from loopgroup import ByteStream, Channel, EventLoopGroup, MessageStream
+from loopgroup.codecs import LineDecoder
 
 
 async def fetch(number: int) -> str:
@@ -18,6 +22,11 @@ def compute(number: int) -> str:
 
 async def wants_bytes(stream: ByteStream) -> None: ...
 async def wants_messages(stream: MessageStream) -> None: ...
+async def wants_lines(lines: MessageStream[str]) -> None:
+    assert_type(await lines.receive(), str)
+    await lines.send(b"bytes")  # type: ignore
+
+
 async def wants_either(stream: ByteStream | MessageStream) -> None: ...
 async def wants_int(number: int) -> None: ...
 
@@ -50,7 +59,11 @@ async def connecting(group: EventLoopGroup, server: loopgroup.Server, either: bo
 
 async def serving(group: EventLoopGroup, context: ssl.SSLContext, either: bool) -> None:
     await group.serve_tcp(wants_bytes, 80, tls=context)
+    await group.serve_tcp(wants_bytes, tls={"a.test": context, None: context}, proxy_protocol=True)
+    await group.serve_tcp(wants_bytes, tls=dict.fromkeys(["a.test"], context))
+    await group.serve_tcp(wants_bytes, tls={"a.test": "a.pem"})  # type: ignore
     await group.serve_tcp(wants_messages, messages=True)
+    await group.serve_tcp(wants_lines, messages=True)
     await group.serve_tcp(wants_either, messages=either)
     await group.serve_tcp(initializer=lambda channel: channel.flush())
     await group.serve_tcp(initializer=compute)  # type: ignore
@@ -62,6 +75,15 @@ async def serving(group: EventLoopGroup, context: ssl.SSLContext, either: bool) 
     await group.serve_unix(wants_bytes, "path", messages=True)  # type: ignore
     await group.serve_socket(wants_messages, socket.socket(), messages=True)
     await group.serve_socket(wants_messages, socket.socket())  # type: ignore
+
+
+def channels(channel: Channel) -> trio.abc.HalfCloseableStream:
+    assert_type(channel.pipeline.get(LineDecoder), LineDecoder | None)
+    assert_type(channel.pipeline.get("name"), loopgroup.ChannelHandler | None)
+    assert_type(channel.pipeline.remove(LineDecoder), LineDecoder)
+    channel.pipeline.get(int)  # type: ignore
+    assert_type(channel.extra(SocketAttribute.remote_port, None), int | None)
+    return channel.trio_stream()
 
 
 async def tools(group: EventLoopGroup, stream: ByteStream, messages: MessageStream) -> None:

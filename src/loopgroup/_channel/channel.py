@@ -24,7 +24,7 @@ from .pipeline import Pipeline
 from .progress import Activity
 from .reader import BY_USER
 from .states import Input
-from .streams import ByteStream, DatagramStream, MessageStream
+from .streams import CHANNEL, ByteStream, DatagramStream, MessageStream
 from .trio_stream import TrioStream
 from .weights import size_of, snapshot
 
@@ -287,6 +287,14 @@ class Channel:
             raise ValueError(f"water marks need 0 <= low <= high, not low={low} and high={high}")
         self._connection.set_water_marks(low, high)
         self._mailbox.wake_senders()
+
+
+def channel_under(stream: object) -> Channel | None:
+    """The channel of one of our streams, even through anyio's wrappers."""
+    channel = getattr(stream, "channel", stream)
+    if not isinstance(channel, Channel) and isinstance(stream, anyio.TypedAttributeProvider):
+        channel = stream.extra(CHANNEL, None)
+    return channel if isinstance(channel, Channel) else None
 
 
 def core_of(channel: Channel) -> Core:

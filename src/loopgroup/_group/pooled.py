@@ -9,7 +9,7 @@ from typing import Any
 import anyio
 from anyio.abc import SocketAttribute
 
-from .._channel.channel import Channel
+from .._channel.channel import channel_under
 from .._errors import PeerError, logger
 
 # How a dead connection shows, as opposed to a bug.
@@ -37,8 +37,8 @@ def require_closable(connection: object) -> None:
 
 def has_closed(connection: object) -> bool:
     """As far as can be told without using it."""
-    if (channel := _channel_of(connection)) is not None and not channel.is_open:
-        return True
+    if (channel := channel_under(connection)) is not None:
+        return not channel.is_open or channel.is_input_shutdown
     if not isinstance(connection, anyio.TypedAttributeProvider):
         return False
     sock = connection.extra(SocketAttribute.raw_socket, None)
@@ -63,11 +63,6 @@ async def close(connection: Any) -> None:
 
 async def discard(connection: object) -> None:
     """Close one that was interrupted, without waiting to deliver the rest of its request."""
-    if (channel := _channel_of(connection)) is not None:
+    if (channel := channel_under(connection)) is not None:
         channel.abort()
     await close(connection)
-
-
-def _channel_of(connection: object) -> Channel | None:
-    channel = getattr(connection, "channel", connection)
-    return channel if isinstance(channel, Channel) else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import socket
+import ssl
 from collections.abc import Callable
 from contextvars import Context
 from typing import Any, Protocol
@@ -23,6 +24,9 @@ from .._loop.event_loop import EventLoop, thread_of
 from .._turn.executor import turn_of
 from .._turn.job import Job
 from .options import ServeOptions
+from .preamble import Preamble
+from .server_names import Certificates
+from .socket_options import apply_again
 
 # A served pipeline that keeps answering a peer that never reads stops reading here.
 _BACKLOG_LIMIT = 16 * 1024 * 1024
@@ -79,15 +83,17 @@ class Client:
         self._peer_failed = self._is_our_fault = False
         self._parts = 1  # Unfinished: the set-up, the connection, the handler.
 
-    # ---- Opening: a connection, then any TLS, then whatever serves it ----
+    # ---- Opening: a connection, any preamble, any TLS, then whatever serves it ----
 
     def open(self) -> None:
         try:
             if not self._owner.is_cutting:
                 self._connect()
-                # A header that comes before TLS would be read here. It may replace the
-                # connection's two addresses, which channels and transports both go by.
-                self._secure()
+                options = self._owner.options
+                if options.proxy_protocol or isinstance(options.tls, Certificates):
+                    Preamble(self._connection, options, self._secure).start()
+                else:
+                    self._secure(options.tls, options.handshake_timeout)
         except BaseException:
             if self._fd >= 0:
                 self._connection.abort()
@@ -103,13 +109,17 @@ class Client:
         self._fd, self._address = self._connection.fd, None
         self._parts += 1
         claims.claim(self._sock)
+        if options := self._owner.options.socket_options:
+            apply_again(self._sock, options)
 
-    def _secure(self) -> None:
-        options = self._owner.options
-        if options.tls is None:
+    def _secure(self, tls: ssl.SSLContext | None, timeout: float) -> None:
+        if tls is None:
             return self._serve()
-        timeout = options.handshake_timeout
-        shake_hands(self._connection, options.tls, self._serve, server_side=True, timeout=timeout)
+        try:
+            shake_hands(self._connection, tls, self._serve, server_side=True, timeout=timeout)
+        except Exception as error:  # It has not looked at the peer's bytes yet.
+            self._connection.abort()
+            self._owner.fail(error)
 
     def _serve(self, failure: BaseException | None = None) -> None:
         if failure is not None:

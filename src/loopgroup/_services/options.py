@@ -11,7 +11,7 @@ from typing import Any
 from .._channel.channel import Channel
 from .._channel.opening import Initializer
 from .._checks import require_count, require_function, require_plain_function, require_seconds
-from .server_names import require_server_context
+from .server_names import Certificates, require_server_context
 from .socket_options import SocketOption
 
 
@@ -23,7 +23,8 @@ class ServeOptions:
     initializer: Initializer | None = None
     messages: bool = False
     protocol_factory: Callable[[], asyncio.BaseProtocol] | None = None
-    tls: ssl.SSLContext | None = None
+    tls: ssl.SSLContext | Certificates | None = None
+    proxy_protocol: bool = False
     handshake_timeout: float = 10.0
     socket_options: tuple[SocketOption, ...] = ()
     max_connections: int | None = None
@@ -40,7 +41,7 @@ class ServeOptions:
             raise ValueError("pass a handler, an initializer or both; or else a protocol_factory")
         if self.messages and self.handler is None:
             raise ValueError("messages=True chooses what the handler gets: pass a handler")
-        if self.tls is not None:
+        if self.tls is not None and not isinstance(self.tls, Certificates):
             require_server_context(self.tls, "tls")
         require_seconds(self.handshake_timeout, "handshake_timeout", allow_zero=False)
         if self.max_connections is not None:

@@ -5,16 +5,19 @@ from __future__ import annotations
 import contextlib
 import enum
 from dataclasses import dataclass
+from math import inf
 
 import anyio
 import anyio.abc
 
-from .._channel.channel import Channel
+from .._channel import sockets
+from .._channel.channel import Channel, channel_under
 from .._errors import PeerError
 
 _CHUNK = 1024 * 1024  # More than a channel reads in a turn, so that none is cut and copied.
 # Once one end has gone, how long the other may go without taking any of its last bytes.
 _PATIENCE = 10.0
+_LOOK_INTERVAL = 0.01
 _FAILURES = (anyio.BrokenResourceError, anyio.ClosedResourceError, PeerError, OSError)
 
 
@@ -47,7 +50,8 @@ async def relay(one: anyio.abc.ByteStream, other: anyio.abc.ByteStream) -> tuple
 class _Flow(enum.Enum):
     OPEN = "more may come"
     ENDED = "the sink has been given everything, and EOF"
-    BROKEN = "the sink will never have everything"
+    CUT = "the source failed, and the sink has been given what came before that"
+    BROKEN = "the sink failed"
     DELIVERED = "the sink has been closed in good order"
 
 
@@ -76,6 +80,8 @@ class _Relay:
             for direction in self._directions:
                 if direction.flow is _Flow.ENDED:
                     await self._deliver(direction)
+                elif direction.flow is _Flow.CUT and (channel := channel_under(direction.sink)):
+                    await _wait_until_received(channel)
         finally:
             for direction in self._directions:
                 if direction.flow is not _Flow.DELIVERED:
@@ -94,7 +100,7 @@ class _Relay:
                 return await self._pass_on(direction, None)
             except _FAILURES as error:
                 for each in self._directions:
-                    self._break(each, error)
+                    self._stop(each, _Flow.CUT if each is direction else _Flow.BROKEN, error)
                 return
             await self._pass_on(direction, chunk)
 
@@ -104,7 +110,7 @@ class _Relay:
         try:
             await (direction.sink.send_eof() if chunk is None else direction.sink.send(chunk))
         except _FAILURES as error:
-            return self._break(direction, error)
+            return self._stop(direction, _Flow.BROKEN, error)
         if chunk is None:
             direction.flow = _Flow.ENDED
         else:
@@ -114,16 +120,16 @@ class _Relay:
 
     async def _watch_sink(self, direction: _Direction) -> None:
         """Neither copy would notice this close if both were waiting for the other peer."""
-        if (channel := _channel_of(direction.sink)) is not None:
+        if (channel := channel_under(direction.sink)) is not None:
             await channel.close_future.wait()
             try:
-                await channel.stream().send(b"")  # For the reason.
+                await channel.stream().wait_writable()  # Raises the reason.
             except _FAILURES as error:
-                self._break(direction, error)
+                self._stop(direction, _Flow.BROKEN, error)
 
-    def _break(self, direction: _Direction, error: Exception) -> None:
+    def _stop(self, direction: _Direction, flow: _Flow, error: Exception) -> None:
         if direction.flow is _Flow.OPEN:
-            direction.flow = _Flow.BROKEN
+            direction.flow = flow
             self._failure = self._failure or error
             self._set_deadline()
 
@@ -142,13 +148,21 @@ class _Relay:
             direction.flow = _Flow.DELIVERED
 
 
-def _channel_of(stream: anyio.abc.ByteStream) -> Channel | None:
-    channel = getattr(stream, "channel", None)
-    return channel if isinstance(channel, Channel) else None
+async def _wait_until_received(channel: Channel) -> None:
+    """A reset drops what is on its way, which may be the end of a complete reply.
+
+    No event says that the kernel's queue has shrunk, so this looks from time to time.
+    """
+    sock, least = channel.extra(anyio.abc.SocketAttribute.raw_socket), inf
+    with anyio.CancelScope() as patience:
+        while channel.is_open and (left := channel.pending_bytes + sockets.unacknowledged(sock)):
+            if left < least:
+                least, patience.deadline = left, anyio.current_time() + _PATIENCE
+            await anyio.sleep(_LOOK_INTERVAL)
 
 
 async def _reset(stream: anyio.abc.ByteStream) -> None:
-    channel = _channel_of(stream)
+    channel = channel_under(stream)
     if channel is not None:
         channel.abort(reset=True)
     # Ours is awaited to its end, so that its owner's `async with` has no loss left to report.

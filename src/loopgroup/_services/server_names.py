@@ -10,18 +10,15 @@ from __future__ import annotations
 import ssl
 import struct
 from collections.abc import Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from .._errors import PeerError
 from .._hostnames import to_ascii
 from .parsing import Parser
 
-# A mapping's key type has to match exactly, hence the three.
+# A mapping's key type has to match exactly, hence both.
 ServerTls: TypeAlias = (
-    ssl.SSLContext
-    | Mapping[str | None, ssl.SSLContext]
-    | Mapping[str, ssl.SSLContext]
-    | Mapping[None, ssl.SSLContext]
+    ssl.SSLContext | Mapping[str | None, ssl.SSLContext] | Mapping[str, ssl.SSLContext]
 )
 
 UNRECOGNIZED_NAME_ALERT = bytes([21, 3, 3, 0, 2, 2, 112])
@@ -49,7 +46,7 @@ def require_server_context(context: object, name: str) -> None:
 class Certificates:
     """Contexts by server name. It never changes, so any thread may use it."""
 
-    def __init__(self, contexts: Mapping[str | None, ssl.SSLContext]) -> None:
+    def __init__(self, contexts: Mapping[Any, ssl.SSLContext]) -> None:
         if not contexts:
             raise ValueError("tls is empty: map at least one name, or None, to a context")
         self._contexts: dict[str | None, ssl.SSLContext] = {}
@@ -90,17 +87,20 @@ def _pattern(name: str) -> str:
 def read_server_name() -> Parser[str | None]:
     """Read a ClientHello, which may span records (RFC 8446, 5.1)."""
     hello = bytearray()
+    size = 4  # Its header, which gives the rest.
     arrived = 0
-    while len(hello) < 4 + int.from_bytes(hello[1:4]) or len(hello) < 4:
+    while len(hello) < size:
         if (kind := (yield 1)[0]) != _HANDSHAKE_RECORD:
             raise PeerError(f"the client is not speaking TLS: a record began with {kind:#04x}")
         length = int.from_bytes((yield 4)[2:])
         arrived += 5 + length
-        if arrived > _LONGEST_HELLO:
-            raise PeerError(f"the TLS ClientHello is longer than {_LONGEST_HELLO} bytes")
         hello += yield length
+        if len(hello) >= 4:
+            size = 4 + int.from_bytes(hello[1:4])
+        if max(arrived, size) > _LONGEST_HELLO:
+            raise PeerError(f"the TLS ClientHello is longer than {_LONGEST_HELLO} bytes")
     try:
-        return _find_name(bytes(hello[: 4 + int.from_bytes(hello[1:4])]))
+        return _find_name(bytes(hello[:size]))
     except (ValueError, struct.error):
         raise PeerError("the TLS ClientHello is malformed") from None
 

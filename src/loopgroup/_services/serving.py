@@ -6,8 +6,7 @@ import asyncio
 import contextlib
 import os
 import socket
-import ssl
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, Literal, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 import anyio
@@ -22,6 +21,7 @@ from .._loop.event_loop import EventLoop
 from . import listeners
 from .options import ServeOptions
 from .server import Server
+from .server_names import Certificates, ServerTls
 from .service import Service
 from .socket_options import SocketOption, checked
 
@@ -37,7 +37,8 @@ class ServeKeywords(TypedDict, total=False):
 
     initializer: Initializer | None
     protocol_factory: ProtocolFactory | None
-    tls: ssl.SSLContext | None
+    tls: ServerTls | None
+    proxy_protocol: bool
     handshake_timeout: float
     socket_options: Iterable[SocketOption] | None
     acceptor: Serving | None
@@ -95,7 +96,8 @@ class Serving:
         initializer: Initializer | None = None,
         messages: bool = False,
         protocol_factory: ProtocolFactory | None = None,
-        tls: ssl.SSLContext | None = None,
+        tls: ServerTls | None = None,
+        proxy_protocol: bool = False,
         handshake_timeout: float = 10.0,
         socket_options: Iterable[SocketOption] | None = None,
         acceptor: Serving | None = None,
@@ -120,8 +122,10 @@ class Serving:
                 first read.
             messages: Give the handler `channel.messages()`, not `channel.stream()`.
             protocol_factory: Serve an asyncio protocol, with no handler or initializer.
-            tls: A server's `ssl.SSLContext`.
-            handshake_timeout: Seconds that a peer has to finish the TLS handshake.
+            tls: A server's `ssl.SSLContext`; or a mapping to those from the names that clients
+                ask for, such as "a.test", "*.b.test", and None for the rest.
+            proxy_protocol: Require a PROXY header, and take the channel's addresses from it.
+            handshake_timeout: Seconds that a peer has for that header and the TLS handshake.
             socket_options: `(level, option, value)` for `setsockopt`, on the listener and
                 on each connection.
             acceptor: Another group, one of whose loops does the accepting.
@@ -144,6 +148,7 @@ class Serving:
             messages=messages,
             protocol_factory=protocol_factory,
             tls=tls,
+            proxy_protocol=proxy_protocol,
             handshake_timeout=handshake_timeout,
             socket_options=socket_options,
             acceptor=acceptor,
@@ -258,13 +263,18 @@ class Serving:
         self,
         listen: Callable[[int | None, ServeOptions], Awaitable[list[socket.socket]]],
         *,
+        tls: ServerTls | None = None,
         socket_options: Iterable[SocketOption] | None = None,
         acceptor: Serving | None = None,
         backlog: int | None = None,
         task_status: TaskStatus[Server] = anyio.TASK_STATUS_IGNORED,
         **for_connections: Any,
     ) -> None:
-        options = ServeOptions(socket_options=checked(socket_options), **for_connections)
+        options = ServeOptions(
+            tls=Certificates(tls) if isinstance(tls, Mapping) else tls,
+            socket_options=checked(socket_options),
+            **for_connections,
+        )
         if acceptor is not None and not isinstance(acceptor, Serving):
             raise TypeError(f"acceptor must be an EventLoopGroup, not {type(acceptor).__name__}")
         if backlog is not None:
