@@ -14,7 +14,8 @@ from .._channel.file_region import FileRegion
 from .._channel.linger import linger_before_exit
 from .._channel.opening import open_connection
 from .._turn.turn import Turn
-from .foreign import guarded
+from .datagrams import DatagramBatches
+from .foreign import guarded, on_own_loop
 from .transport import SocketTransport
 
 if TYPE_CHECKING:  # The stubs leave out the private names.
@@ -33,6 +34,34 @@ else:
 _DatagramTransport = guarded(_Datagrams)
 _ReadPipeTransport = guarded(_ReadPipe)
 _WritePipeTransport = guarded(_WritePipe)
+
+
+class _IpDatagramTransport(_DatagramTransport):  # type: ignore[misc, valid-type]
+    def __init__(self, loop: Any, sock: socket.socket, *args: Any) -> None:
+        super().__init__(loop, sock, *args)
+        self._batches = DatagramBatches(loop.turn, sock, self, super().sendto)
+        self.sendto = self._batches.sendto  # Saves a frame a datagram.
+
+    def _read_ready(self) -> None:
+        self._batches.read()
+
+    @on_own_loop
+    def resume_reading(self) -> None:
+        super().resume_reading()
+        self._batches.resume()
+
+    def get_write_buffer_size(self) -> int:
+        self._batches.send_gathered()
+        size: int = super().get_write_buffer_size()
+        return size
+
+    def close(self) -> None:
+        self._batches.send_gathered()
+        super().close()
+
+    def _force_close(self, error: BaseException | None) -> None:
+        self._batches.send_gathered()
+        super()._force_close(error)
 
 
 class _Transport(SocketTransport):
@@ -177,7 +206,9 @@ class TransportLoop(_StockLoop):  # type: ignore[misc]
         self, sock: Any, protocol: Any, address: Any = None, waiter: Any = None, extra: Any = None
     ) -> Any:
         self._ensure_fd_no_transport(sock)
-        return _DatagramTransport(self, sock, protocol, address, waiter, extra)
+        is_ip = sock.family in (socket.AF_INET, socket.AF_INET6)
+        kind = _IpDatagramTransport if is_ip else _DatagramTransport
+        return kind(self, sock, protocol, address, waiter, extra)
 
     def _make_read_pipe_transport(
         self, pipe: Any, protocol: Any, waiter: Any = None, extra: Any = None

@@ -6,17 +6,19 @@ import errno
 import socket
 import sys
 from collections import deque
+from itertools import islice
+from time import monotonic
 from typing import Any
 
 from .._errors import logger
-from .._selectors.contract import READ, WRITE
+from .._selectors.contract import DATAGRAMS_PER_CALL, READ, WRITE, Datagram
+from .._turn.poller import SEND_DELAY
 from .._turn.turn import Turn
 from .connection import Connection
 from .outbound import as_bytes
 from .sockets import as_pair
-from .writer import SPIN_LIMIT, Writer
+from .writer import Writer
 
-_LARGEST_IP = 65535
 _LARGEST_OTHER = 256 * 1024
 # What each counts for beside its bytes, so that empty ones fill a queue too.
 _OVERHEAD = 128
@@ -27,15 +29,15 @@ _FATAL = {errno.EBADF, errno.ENOTSOCK}
 class _DatagramWriter(Writer):
     """The queue holds no bytes here: only its counts are kept."""
 
-    def __init__(self, sock: socket.socket) -> None:
-        super().__init__(sock)
-        self._socket = sock
-        self._datagrams: deque[tuple[bytes, Any]] = deque()
+    def __init__(self, connection: DatagramConnection) -> None:
+        Writer.__init__(self, connection.sock)
+        self._connection = connection
+        self._datagrams: deque[Datagram] = deque()
 
     def write(self, data: Any) -> None:
-        payload, address = data if type(data) is tuple else (data, None)
-        self._datagrams.append((payload, address))
-        self.outbound.size += len(payload) + _OVERHEAD
+        datagram = data if type(data) is tuple else (data, None)
+        self._datagrams.append(datagram)
+        self.outbound.size += len(datagram[0]) + _OVERHEAD
 
     def end(self) -> bool:
         has_unflushed = self.outbound.size > self.outbound.flushed_size
@@ -48,24 +50,41 @@ class _DatagramWriter(Writer):
 
     def send_now(self) -> None:
         while self.can_send():
-            payload, address = self._datagrams[0]
-            try:
-                self._send(payload, address)
-            except (BlockingIOError, InterruptedError):
-                self.is_stalled = True
-                return
-            except (OSError, TypeError, ValueError, OverflowError) as error:
-                # One bad datagram is no reason to stop serving every other peer.
-                logger.warning("dropped a datagram for %r: %s", address, error)
-            self._datagrams.popleft()
-            size = len(payload) + _OVERHEAD
-            self.sent += size
-            self.outbound.size -= size
-            self.outbound.flushed_size -= size
+            count = self._send_batch() or self._send_first()
+            for _ in range(count):
+                size = len(self._datagrams.popleft()[0]) + _OVERHEAD
+                self.sent += size
+                self.outbound.size -= size
+                self.outbound.flushed_size -= size
+
+    def _send_batch(self) -> int:
+        connection = self._connection
+        has_unflushed = self.outbound.flushed_size < self.outbound.size
+        if len(self._datagrams) == 1 or has_unflushed or not connection.is_ip:
+            return 0
+        selector = connection.turn.poller.selector
+        batch = tuple(islice(self._datagrams, DATAGRAMS_PER_CALL))
+        try:
+            return selector.send_datagrams(connection.sock, connection.family, batch)
+        except OSError:
+            return 0  # The first is tried again alone.
+
+    def _send_first(self) -> int:
+        payload, address = self._datagrams[0]
+        try:
+            self._send(payload, address)
+        except (BlockingIOError, InterruptedError):
+            self.is_stalled = True
+            return 0
+        except (OSError, TypeError, ValueError, OverflowError) as error:
+            # One bad datagram is no reason to stop serving every other peer.
+            logger.warning("dropped a datagram for %r: %s", address, error)
+        return 1
 
     def _send(self, payload: bytes, address: Any) -> None:
         arguments = (payload,) if address is None else (payload, address)
-        send: Any = self._socket.send if address is None else self._socket.sendto
+        sock = self._connection.sock
+        send: Any = sock.send if address is None else sock.sendto
         try:
             send(*arguments)
         except OSError:  # Perhaps only the news of an earlier one, which is told once.
@@ -73,17 +92,22 @@ class _DatagramWriter(Writer):
 
     def discard(self, error: BaseException | None) -> bool:
         self._datagrams.clear()
-        return super().discard(error)
+        return Writer.discard(self, error)
 
 
 class DatagramConnection(Connection):
-    """Nothing is read ahead or batched: while it is paused, the kernel queues or drops."""
+    """IP datagrams are read in batches, and the answers to a batch are sent as one.
+
+    While it is paused, nothing more is read: the kernel queues or drops.
+    """
 
     def __init__(self, turn: Turn, sock: socket.socket) -> None:
-        super().__init__(turn, sock)
-        self.writer = _DatagramWriter(sock)
-        self._family = sock.family
-        self._is_readable = False
+        Connection.__init__(self, turn, sock)
+        self.writer = _DatagramWriter(self)
+        self.family = sock.family
+        self.is_ip = self.family in (socket.AF_INET, socket.AF_INET6)
+        self._ahead: list[Datagram] = []  # What follows `reader.unread`. The oldest is last.
+        self._is_readable = self._is_gathering = False
 
     def wanted_interest(self) -> int:
         is_wanted = self.reader.is_wanted() and self.takes_input()
@@ -92,40 +116,53 @@ class DatagramConnection(Connection):
     def collect(self, finding: Any) -> None:
         self._is_readable |= bool(finding & READ)
         if finding & WRITE:
-            super().collect(WRITE)
+            Connection.collect(self, WRITE)
         self.run_soon()
 
     def run(self) -> None:
         self.send_now()
-        super().run()
+        Connection.run(self)
 
     def deliver(self) -> None:
         reader = self.reader
-        for _ in range(SPIN_LIMIT):
-            if not reader.is_wanted() or not self.takes_input():
-                return
-            if not self.has_input():
-                if not self._is_readable:
-                    return
-                reader.unread = self._receive()
-            super().deliver()
-
-    def _receive(self) -> tuple[bytes, Any] | None:
+        deadline = monotonic() + SEND_DELAY
         try:
-            payload, address = self.sock.recvfrom(self._next_size())
+            while reader.is_wanted() and self.takes_input() and monotonic() < deadline:
+                if self._is_readable and not self.has_input():
+                    self._receive()
+                if not self.has_input():
+                    break
+                self._is_gathering = len(self._ahead) > 0
+                Connection.deliver(self)
+                if reader.unread is None and self._ahead:
+                    reader.unread = self._ahead.pop()
+        finally:
+            self._is_gathering = False
+            self.send_now()
+
+    def _receive(self) -> None:
+        self._is_readable = False
+        try:
+            if self.is_ip:
+                most = 1 if self.reader.pauses else DATAGRAMS_PER_CALL  # One was asked for.
+                arrived = self.turn.poller.selector.receive_datagrams(self.sock, most)
+            else:
+                arrived = [self.sock.recvfrom(self._next_size())]
         except (BlockingIOError, InterruptedError):
-            self._is_readable = False
+            return
         except OSError as error:
             if error.errno in _FATAL:
                 self.abort(error)
             logger.debug("a datagram from %r was not delivered: %s", self.local_address, error)
-        else:
-            return payload, as_pair(address) if self._family == socket.AF_INET6 else address
-        return None
+            return
+        if self.family == socket.AF_INET6:
+            arrived = [(payload, as_pair(address)) for payload, address in arrived]
+        if arrived:
+            self._is_readable = True
+            self._ahead = arrived[::-1]
+            self.reader.unread = self._ahead.pop()
 
     def _next_size(self) -> int:
-        if self._family in (socket.AF_INET, socket.AF_INET6):
-            return _LARGEST_IP
         if sys.platform != "linux":
             return _LARGEST_OTHER
         size: int = self.sock.recv_into(bytearray(1), 1, socket.MSG_PEEK | socket.MSG_TRUNC)
@@ -135,11 +172,19 @@ class DatagramConnection(Connection):
         if not isinstance(message, tuple):
             return as_bytes(message)
         payload, address = message
-        return as_bytes(payload), address
+        return payload if type(payload) is bytes else as_bytes(payload), address
+
+    def write(self, data: Any) -> None:
+        data = self.coerce(data)
+        size = len(data[0] if type(data) is tuple else data) + _OVERHEAD
+        if self._is_gathering and self.writer.buffered() + size > self.high_water:
+            self.send_now()  # What only waits for its batch must not count.
+        Connection.write(self, data)
 
     def flush(self) -> None:
         self.writer.outbound.flush()
-        self.send_now()
+        if not self._is_gathering:
+            self.send_now()
 
     def release_socket(self) -> None:
         if self.fd >= 0:

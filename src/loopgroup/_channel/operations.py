@@ -153,7 +153,8 @@ async def _release(core: Core) -> tuple[socket.socket, bytes] | None:
         _require_open(core)
         if mailbox.backlog() or connection.writer.has_unsent() or core.is_sending_file():
             return operation.succeed()
-        held = core.chain.take_buffered() + connection.reader.take()
+        unread = connection.reader.take()  # Datagrams cannot be given back as bytes.
+        held = core.chain.take_buffered() + (unread if type(unread) is bytes else b"")
         connection.detach()
         # Handlers of the user's own may give up what they hold only as they are removed.
         mailbox.close_future().add_done_callback(

@@ -13,6 +13,8 @@ RECEIVE = 4
 READ_LIMIT = 256 * 1024
 # The most that all sockets together give in one turn.
 TURN_READ_LIMIT = 4 * 1024 * 1024
+# So a datagram socket that pauses has at most 2 MiB read ahead.
+DATAGRAMS_PER_CALL = 32
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
 # A list goes in one vectored call.
@@ -24,7 +26,6 @@ STALE = -1
 
 # With an address as the socket module has them, or None for the connected peer.
 Datagram: TypeAlias = tuple[bytes, Any]
-
 
 # Descriptors and findings, alternating. A finding is the bytes received (empty at EOF),
 # a mask of READ and WRITE, or a negated errno.

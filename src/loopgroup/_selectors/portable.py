@@ -113,7 +113,7 @@ class PortableSelector:
 
     def receive_datagrams(self, sock: socket.socket, most: int) -> list[Datagram]:
         try:
-            return [sock.recvfrom(65536)]
+            return [sock.recvfrom(65536)]  # A second could fail, with nowhere to keep its error.
         except (BlockingIOError, InterruptedError):
             return []
 

@@ -13,6 +13,9 @@ from typing import Any
 from .._selectors.contract import READ, STALE, WRITE, Payload, Selector
 from .callbacks import Callbacks, Handle, Runnable
 
+# Flushed bytes wait for the next select, to share its system calls, but no longer than this.
+SEND_DELAY = 0.001
+
 _NONE: list[Any] = []  # Never changed: with nothing to send, nothing is reported as sent.
 
 

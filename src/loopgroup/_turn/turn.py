@@ -10,7 +10,7 @@ from .._errors import logger
 from .._selectors.contract import Selector
 from .callbacks import Callbacks, Runnable
 from .jobs import JobQueue
-from .poller import Poller
+from .poller import SEND_DELAY, Poller
 from .strategy import Select, wait_when_idle
 from .waker import Waker
 from .wrong_thread import WrongThreadPolicy
@@ -20,8 +20,6 @@ from .wrong_thread import WrongThreadPolicy
 monotonic: Callable[[], float]
 globals()["monotonic"] = time.monotonic
 
-# Flushed bytes wait for the next select, to share its system calls, but no longer than this.
-SEND_DELAY = 0.001
 JOBS_PER_LOOK = 64
 TURNS_PER_CALL = 16
 # A selector that still fails after this many rebuilds in a row will not get better.

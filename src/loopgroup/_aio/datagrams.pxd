@@ -1,0 +1,18 @@
+cimport cython
+
+from .._turn.callbacks cimport Callbacks
+from .._turn.turn cimport Turn
+
+cdef object monotonic
+
+@cython.final
+cdef class DatagramBatches:
+    cdef Turn _turn
+    cdef Callbacks _callbacks
+    cdef object _sock, _family, _transport, _send_alone
+    cdef list _unread, _gathered
+    cdef bint _may_gather, _is_gathering, _is_queued
+    cpdef resume(self)
+    @cython.locals(deadline=double, unread=list, callbacks=Callbacks)
+    cpdef _deliver(self)
+    cpdef send_gathered(self)

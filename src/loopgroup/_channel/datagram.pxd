@@ -1,0 +1,30 @@
+cimport cython
+
+from .connection cimport Connection
+from .reader cimport Reader
+from .writer cimport Writer
+
+cdef object monotonic
+cdef Py_ssize_t _OVERHEAD
+
+cdef class _DatagramWriter(Writer):
+    cdef object _connection, _datagrams
+    cpdef write(self, data)
+    cpdef bint end(self) except -1
+    cpdef next_payload(self)
+    @cython.locals(count=Py_ssize_t, size=Py_ssize_t, _=Py_ssize_t)
+    cpdef send_now(self)
+    cpdef bint discard(self, error) except -1
+
+cdef class DatagramConnection(Connection):
+    cdef readonly int family
+    cdef readonly bint is_ip
+    cdef list _ahead
+    cdef bint _is_readable, _is_gathering
+    cpdef int wanted_interest(self) except -1
+    cpdef collect(self, finding)
+    cpdef run(self)
+    @cython.locals(reader=Reader, deadline=double)
+    cpdef deliver(self)
+    cpdef write(self, data)
+    cpdef flush(self)
