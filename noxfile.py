@@ -57,11 +57,13 @@ def run_tests(session, *arguments, hosts=HOSTS, selectors=SELECTORS, **options):
 
 @nox.session
 def lint(session):
-    """ruff on all code, and strict mypy on the source."""
+    """ruff on all code; on the source, strict mypy, the order of imports, and private names."""
     session.install(*PROJECT["project"]["dependencies"], *requirements("lint"))
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
+    session.run("lint-imports", "--no-cache", "--no-logo", env={"PYTHONPATH": "src"})
+    session.run("python", "lint/private_names.py")
 
 
 @nox.session

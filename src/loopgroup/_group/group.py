@@ -19,42 +19,33 @@ from contextlib import AbstractAsyncContextManager
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar, TypeVarTuple, overload
 
-from .._bridge.cancellation import is_ctrl_c, leave_block, mark_abandoned, must_not_wait
-from .._bridge.future import Future, Promise
-from .._bridge.waiter import Waiter
+from .._bridge.future import Future
 from .._checks import require_count, require_function, require_plain_function, require_seconds
 from .._interrupts import protected
-from .._locks import Lock
 from .._loop.dump import TaskDump
-from .._loop.event_loop import EventLoop, LoopStatistics, own_shutdown, thread_of
-from .._loop.host import HostQueue
+from .._loop.event_loop import EventLoop, LoopStatistics, thread_of
 from .._loop.inspection import dump_tasks
 from .._loop.options import Options, daemon_thread
 from .._loop.registration import Registrar
 from .._loop.rejection import reject
-from .._loop.shutdown import Shutdown
 from .._selectors.choice import SelectorOption, selector_opener
 from .._services.connecting import Connecting
 from .._services.serving import Serving
 from .._turn.clock import Clock, time_of
 from .._turn.executor import Submitter, raise_if_cancelled, submit_when_room, turn_of
-from .._turn.lifecycle import Phase
-from .._turn.sharing_notes import explain_sharing
 from .._turn.strategy import Select, wait_when_idle
 from .._turn.turn import Turn
 from .._turn.wrong_thread import WrongThreadPolicy
 from . import fan_out, per_loop
 from .choosers import round_robin, stable_hash
+from .lifetime import Lifetime
 from .pool import Pool, PoolOptions, open_pool
 from .sizing import default_loop_count
 from .task_group import TaskGroup
-from .watchdog import Watchdog
 
 T = TypeVar("T")
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
-
-_STRAGGLERS_NAMED = 10
 
 
 class EventLoopGroup(Submitter, Registrar, Serving, Connecting, concurrent.futures.Executor):
@@ -135,11 +126,6 @@ class EventLoopGroup(Submitter, Registrar, Serving, Connecting, concurrent.futur
         )
         Submitter.__init__(self, self._choose_turn, on_rejected)
         Registrar.__init__(self, self._choose_turn)
-        self._end = Promise(self._refuse_deadlock)
-        self._termination = self._end.future
-        self._lock = Lock()
-        self._shutdown: Shutdown | None = None  # Any thread, holding _lock.
-        self._host: HostQueue | None = None  # Set once, on entering the block.
 
         with contextlib.ExitStack() as rollback:
             built = []
@@ -150,10 +136,8 @@ class EventLoopGroup(Submitter, Registrar, Serving, Connecting, concurrent.futur
             self._threads = [thread_of(loop) for loop in built]
             self._choose = chooser(self._loops)
             require_function(self._choose, "what the chooser returns")
-            self._watchdog = Watchdog(name, self._threads, blocked_after) if blocked_after else None
+            self._lifetime = Lifetime(name, self._loops, self._options, blocked_after)
             rollback.pop_all()
-        for loop in self._loops:
-            loop.termination_future.add_done_callback(self._end_if_no_loop_is_left)
 
     def __repr__(self) -> str:
         return f"<EventLoopGroup {self._name} of {len(self._loops)}>"
@@ -197,13 +181,13 @@ class EventLoopGroup(Submitter, Registrar, Serving, Connecting, concurrent.futur
     async def run_on_host(self, fn: Callable[[*Ts], Any], *args: *Ts) -> Any:
         """Like `run`, on the trio run or asyncio loop where the `async with` block was opened."""
         require_function(fn)
-        if self._host is None:
+        if self._lifetime.host is None:
             raise RuntimeError(
                 f"{self._name} has no async host to run this on: open it with `async with`"
             )
         self._threads[0].jobs.refuse_if_forked()
         await raise_if_cancelled()
-        return await self._host.run(fn, args)
+        return await self._lifetime.host.run(fn, args)
 
     def dump_tasks(self) -> TaskDump:
         """Every task of every loop, from any thread. Print it for a tree.
@@ -299,7 +283,7 @@ class EventLoopGroup(Submitter, Registrar, Serving, Connecting, concurrent.futur
     def map(self, fn: Callable[..., T], *iterables: Iterable[Any], **options: Any) -> Iterator[T]:
         """`Executor.map`, which here waits for room instead of calling `on_rejected`."""
         require_function(fn)
-        self._refuse_deadlock("map()")
+        self._lifetime.refuse_deadlock("map()")
         return _WaitingExecutor(self._choose_turn).map(fn, *iterables, **options)
 
     @protected
@@ -310,28 +294,27 @@ class EventLoopGroup(Submitter, Registrar, Serving, Connecting, concurrent.futur
         `shutdown_timeout` counts from then, for whatever else is left.
         """
         if wait:
-            self._refuse_deadlock("shutdown()")
-        self._begin_shutdown(finishes_submitted=True)
+            self._lifetime.refuse_deadlock("shutdown()")
+        self._lifetime.begin_shutdown(finishes_submitted=True)
         if cancel_futures:
             for thread in self._threads:
                 thread.jobs.withdraw_all()
         if wait:
-            self._termination.result()
-            self._join()
+            self._lifetime.join()
 
     # ---- Ending ----
 
     @property
     def termination_future(self) -> Future[None]:
         """Done when every loop's thread has been joined, whether or not one crashed."""
-        return self._termination
+        return self._lifetime.termination
 
     def shutdown_gracefully(
         self, quiet_period: float | None = None, timeout: float | None = None
     ) -> Future[None]:
         """Begin to end the group, and return `termination_future`. The first call's times win."""
-        self._begin_shutdown(quiet_period, timeout)
-        return self._termination
+        self._lifetime.begin_shutdown(quiet_period, timeout)
+        return self._lifetime.termination
 
     def __enter__(self) -> Self:
         return self
@@ -343,36 +326,12 @@ class EventLoopGroup(Submitter, Registrar, Serving, Connecting, concurrent.futur
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if self._is_forked():
-            return
-        self._refuse_deadlock("leaving the group's block")
-        interrupt = None
-        while True:
-            try:
-                self._begin_shutdown(abort=(interrupt or error) is not None)
-                if must_not_wait(error):
-                    return
-                self._termination.result()
-                self._join()
-                break
-            except KeyboardInterrupt as raised:
-                if interrupt or is_ctrl_c(error):
-                    mark_abandoned(raised)
-                    raise
-                interrupt = raised
-        failure = self._conclude(error)
-        if interrupt or failure:
-            raise interrupt or failure  # type: ignore[misc]
+        self._lifetime.exit_block(error)
 
     @protected
     async def __aenter__(self) -> Self:
-        self._open_host()
+        self._lifetime.enter_async_block()
         return self
-
-    @protected
-    def _open_host(self) -> None:
-        if self._host is None:
-            self._host = HostQueue(self._name, self._options.wrong_thread)
 
     @protected
     async def __aexit__(
@@ -381,86 +340,7 @@ class EventLoopGroup(Submitter, Registrar, Serving, Connecting, concurrent.futur
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if self._is_forked():
-            return
-        self._refuse_deadlock("leaving the group's block")
-        if error is not None:
-            explain_sharing(error)  # Which also frees any job that it left stranded.
-        try:
-            shutdown = self._begin_shutdown(abort=error is not None)
-            ended = Waiter()
-            self._termination.add_done_callback(ended.wake)
-            await leave_block(ended, error, shutdown.abort, lambda: self._conclude(error))
-        finally:
-            if self._host is not None:
-                self._host.close()
-
-    @protected
-    def _begin_shutdown(
-        self,
-        quiet_period: float | None = None,
-        timeout: float | None = None,
-        *,
-        abort: bool = False,
-        finishes_submitted: bool = False,
-    ) -> Shutdown:
-        quiet_period, timeout = self._options.shutdown_times(quiet_period, timeout)
-        self._threads[0].jobs.refuse_if_forked()
-        with self._lock:
-            shutdown = self._shutdown = self._shutdown or Shutdown(
-                self._threads,
-                quiet_period,
-                timeout,
-                self._options.clock,
-                self._note_end,
-                finishes_submitted=finishes_submitted,
-            )
-        shutdown.start(abort)
-        return shutdown
-
-    def _end_if_no_loop_is_left(self, _ended: object) -> None:
-        if all(loop.termination_future.done() for loop in self._loops):
-            self._begin_shutdown(0)
-
-    def _note_end(self) -> None:
-        if self._watchdog is not None:
-            self._watchdog.stop()
-        self._end.succeed()
-
-    @protected
-    def _join(self) -> None:
-        for shutdown in self._shutdowns():
-            shutdown.join()
-
-    def _shutdowns(self) -> list[Shutdown]:
-        return [each for each in (self._shutdown, *map(own_shutdown, self._loops)) if each]
-
-    def _conclude(self, body_error: BaseException | None) -> BaseException | None:
-        """What the block has to raise, now that the group has ended."""
-        self._join()
-        for thread in self._threads:
-            if thread.jobs.lifecycle.crash is not None:
-                return thread.jobs.lifecycle.crash
-        if body_error is None and any(
-            thread.jobs.lifecycle.cut_work_short for thread in self._threads
-        ):
-            stragglers = [job for shutdown in self._shutdowns() for job in shutdown.stragglers]
-            named = [f"\n  {job}" for job in stragglers[:_STRAGGLERS_NAMED]]
-            if len(stragglers) > len(named):
-                named.append(f"\n  and {len(stragglers) - len(named)} more")
-            return TimeoutError(
-                f"{self._name} still had work at its shutdown timeout, and cancelled it: "
-                "end long-running work before leaving the block, or raise shutdown_timeout"
-                + "".join(named)
-            )
-        return None
-
-    def _is_forked(self) -> bool:
-        return self._threads[0].jobs.lifecycle.phase is Phase.FORKED
-
-    def _refuse_deadlock(self, call: str) -> None:
-        for thread in self._threads:
-            thread.jobs.refuse_deadlock(call)
+        await self._lifetime.exit_async_block(error)
 
 
 class _WaitingExecutor(concurrent.futures.Executor):
