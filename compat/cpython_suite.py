@@ -38,7 +38,12 @@ BEYOND_LOOPBACK = {
 }
 
 # Only tests of the stock loop's private attributes belong here.
-EXCEPTIONS: dict[str, str] = {}
+EXCEPTIONS = {
+    "test_ssl.TestSSL.test_flush_before_shutdown": "it calls into transport._ssl_protocol",
+    "test_ssl.TestSSL.test_remote_shutdown_receives_trailing_data": (
+        "it calls transport._test__append_write_backlog()"
+    ),
+}
 
 TEST_TIME_LIMIT = 60
 

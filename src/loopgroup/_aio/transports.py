@@ -78,18 +78,24 @@ class _Transport(SocketTransport):
         return self._connection.sock
 
 
+class _SSLTransport(_Transport):
+    """One that began in TLS. As on the stock loop, the name of its class says so."""
+
+
 class TransportLoop(_StockLoop):  # type: ignore[misc]
     """The stock selector loop, with stream transports that sit on a connection."""
 
     turn: Turn
 
     def make_transport(
-        self, connection: Connection, protocol: asyncio.BaseProtocol, context: Context | None
+        self,
+        connection: Connection,
+        protocol: asyncio.BaseProtocol,
+        context: Context | None,
+        kind: type[_Transport] = _Transport,
     ) -> SocketTransport:
         context = copy_context() if context is None else context
-        transport = self._transports[connection.fd] = _Transport(
-            self, connection, protocol, context
-        )
+        transport = self._transports[connection.fd] = kind(self, connection, protocol, context)
         return transport
 
     def close(self) -> None:
@@ -105,10 +111,11 @@ class TransportLoop(_StockLoop):  # type: ignore[misc]
         extra: dict[str, Any] | None,
         server: Any,
         context: Context | None,
+        kind: type[_Transport] = _Transport,
     ) -> SocketTransport:
         self._ensure_fd_no_transport(sock)
         connection = open_connection(self.turn, sock, extra and extra.get("peername"))
-        transport = self.make_transport(connection, protocol, context)
+        transport = self.make_transport(connection, protocol, context, kind)
         if server is not None:
             identity = (transport,) if sys.version_info >= (3, 13) else ()
             try:
@@ -150,7 +157,7 @@ class TransportLoop(_StockLoop):  # type: ignore[misc]
                 raise ValueError("Server side SSL needs a valid SSLContext")
             sslcontext = ssl.create_default_context()
             sslcontext.check_hostname = bool(options.get("server_hostname"))
-        transport = self._open_transport(rawsock, protocol, extra, server, context)
+        transport = self._open_transport(rawsock, protocol, extra, server, context, _SSLTransport)
         try:
             transport.begin_tls(sslcontext, waiter, transport.start, **options)
         except BaseException:

@@ -231,7 +231,10 @@ class Chain:
         The stream's task may be about to call start_tls(), and a decoder would tear it apart.
         """
         is_hello = upcoming[1] == 3 and upcoming[2] <= 4 and upcoming[5] == 1
-        return is_hello and self.mailbox.has_stream and self.mailbox.pause_unless_awaited()
+        mailbox = self.mailbox
+        return (
+            is_hello and mailbox.has_stream and mailbox.is_used and mailbox.pause_unless_awaited()
+        )
 
     def take_buffered(self) -> bytes:
         """What the handlers hold of the input, oldest first."""

@@ -9,7 +9,6 @@ from .writer cimport Writer
 
 cdef object _READING, _WRITING, _BROKEN
 cdef int _BYTES_AND_EOF
-cdef Py_ssize_t _READ_AHEAD, _TLS_READ_AHEAD
 cdef double inf
 
 cdef class Connection(Watch):
@@ -31,7 +30,7 @@ cdef class Connection(Watch):
     cpdef run(self)
     @cython.locals(tls=Tls, size=Py_ssize_t)
     cdef _run_tls(self)
-    @cython.locals(interest=int, held=Py_ssize_t, tls=Tls)
+    @cython.locals(interest=int, reads=bint)
     cpdef int wanted_interest(self) except -1
     @cython.locals(interest=int)
     cdef _follow_demand(self)
@@ -54,6 +53,5 @@ cdef class Connection(Watch):
     cpdef follow_up_soon(self)
     cdef _follow_up_send(self)
     cdef _finish_output(self)
-    cdef _discard_output(self)
     cdef _end_output(self, event)
     cdef _finish(self, event)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import socket
-import ssl
 from contextvars import Context
 from math import inf
 from typing import Any
 
 from .._errors import logger
-from .._selectors.contract import READ, READ_LIMIT, RECEIVE, WRITE
-from .._selectors.portable import receive_once
+from .._selectors.contract import READ, RECEIVE, WRITE
 from .._turn.callbacks import new_handle
 from .._turn.poller import Watch, os_error
 from .._turn.turn import Turn
@@ -20,16 +18,11 @@ from .progress import Activity, CloseTimer
 from .reader import BY_BACKLOG, Reader
 from .receiver import Receiver
 from .states import INPUT_MOVES, OUTPUT_MOVES, Event, Input, Output
+from .tls import truncation_error
 from .writer import SPIN_LIMIT, Writer
 
-# A paused connection stays registered until it holds this much, so that a brief pause costs no
-# system call. TLS may go on to the second limit, to find the records that a write waits for.
-_READ_AHEAD = 64 * 1024
-_TLS_READ_AHEAD = 1024 * 1024
 # How long a TLS 1.3 client's close waits to hear whether the server accepted it.
 _VERDICT_WAIT = 0.5
-_CUT_SHORT = "closed during the TLS handshake"
-_TRUNCATED = "the stream was cut short: it ended without close_notify"
 
 _READING, _WRITING, _BROKEN = Input.OPEN, Output.OPEN, Output.BROKEN
 _BYTES_AND_EOF = READ | RECEIVE
@@ -84,10 +77,7 @@ class Connection(Watch):
             writer.has_progressed = True
         else:
             writer.sent_at = -inf
-            if writer.tls is None:
-                reader.add(finding)
-            else:
-                reader.records = finding if reader.records is None else reader.records + finding
+            reader.add(finding, writer.tls is not None)
         self.run_soon()
 
     def run_soon(self) -> None:
@@ -114,10 +104,8 @@ class Connection(Watch):
         reader, writer, tls = self.reader, self.writer, self.writer.tls
         assert tls is not None
         if reader.records is not None:
-            records, reader.records = reader.records, None
             size = writer.outbound.size
-            if plaintext := tls.decrypt(records):
-                reader.add(plaintext)
+            reader.decrypt(tls)
             if tls.failure is not None and not (tls.has_ended and self.closing):
                 self._fail_input(tls.failure)
             elif tls.is_at_eof():
@@ -126,23 +114,20 @@ class Connection(Watch):
                 writer.outbound.flush()
                 writer.has_progressed = True
         if not tls.is_established and self.input is not _READING:
-            self.abort(reader.error or ssl.SSLEOFError(ssl.SSL_ERROR_EOF, _TRUNCATED))
+            self.abort(reader.error or truncation_error())
         elif tls.on_ready is not None and tls.is_established:
             tls.pump()
             writer.has_progressed = True
-            tls.report_ready(None)
+            tls.report_ready(None, is_closed=False)
 
     def wanted_interest(self) -> int:
         """What the selector should watch for. It follows from the states and the demand alone."""
         interest = WRITE if self.writer.is_stalled else 0
-        if self.input is not _READING:
-            return interest | _BYTES_AND_EOF if self.input is Input.DISCARDING else interest
-        held, tls = self.reader.size(), self.writer.tls
-        if held < _READ_AHEAD and (self.interest & READ or self.reader.is_wanted()):
-            return interest | _BYTES_AND_EOF
-        if held < _TLS_READ_AHEAD and tls is not None and tls.is_holding():
-            return interest | _BYTES_AND_EOF
-        return interest
+        if self.input is _READING:
+            reads = self.reader.has_room(self.interest & READ != 0, self.writer.tls)
+        else:
+            reads = self.input is Input.DISCARDING
+        return interest | _BYTES_AND_EOF if reads else interest
 
     def _follow_demand(self) -> None:
         if self.has_input() and self.reader.is_wanted():
@@ -212,7 +197,7 @@ class Connection(Watch):
             self._move(Event.EOF_DELIVERED)
             self.receiver.on_eof()
         else:
-            self.abort(ssl.SSLEOFError(ssl.SSL_ERROR_EOF, _TRUNCATED))
+            self.abort(truncation_error())
 
     def _fail_input(self, error: BaseException) -> None:
         self.reader.error = self.reader.error or error
@@ -222,16 +207,9 @@ class Connection(Watch):
 
     def _salvage_input(self) -> None:
         """A send has failed, but what the peer said before it left may explain why."""
-        reader = self.reader
         for _ in range(SPIN_LIMIT):
-            if not self.takes_input() or not reader.is_wanted():
-                return
-            if reader.unread is None and not reader.is_held_above:
-                data = receive_once(self.sock, READ_LIMIT)
-                if not data or isinstance(data, int):
-                    return
-                reader.put_back(data if self.writer.tls is None else self.writer.tls.decrypt(data))
-            self.deliver()
+            if self.takes_input() and self.reader.fetch(self.sock, self.writer.tls):
+                self.deliver()
 
     def _check_backlog(self) -> None:
         limit = self.backlog_limit
@@ -290,12 +268,9 @@ class Connection(Watch):
 
     def _is_watched(self) -> bool:
         """Whether something hangs on the next send, even if that is complete."""
-        writer = self.writer
         if not self.writable or self.output is not _WRITING or self._reports_drain:
             return True
-        if writer.outbound.regions or self.reader.pauses & BY_BACKLOG:
-            return True
-        return writer.tls is not None and writer.tls.is_holding()
+        return self.reader.pauses & BY_BACKLOG != 0 or self.writer.has_more_to_make()
 
     def note_sent(self, count: int) -> None:
         sent = self.writer.sent
@@ -317,12 +292,7 @@ class Connection(Watch):
                 self.activity.note_send(self.turn.now())
         if writer.error is not None:
             self._fail_output(writer.error)
-        elif (
-            writer.has_progressed
-            or writer.outbound.has_flushed()
-            or self.interest & WRITE
-            or self._is_watched()
-        ):
+        elif writer.needs_follow_up() or self.interest & WRITE or self._is_watched():
             self.follow_up_soon()
 
     def follow_up_soon(self) -> None:
@@ -348,31 +318,21 @@ class Connection(Watch):
         if self._reports_drain:
             self._reports_drain = False
             self.receiver.on_drained()
-        tls = self.writer.tls
-        if self.output is _WRITING or self.writer.has_unsent():
-            return
-        if self.output is Output.FINISHING:
+        if self.output is Output.FINISHING and not self.writer.has_unsent():
             self._move(Event.EMPTIED)
-            if tls is None:
-                sockets.send_eof(self.sock)
-        elif self.output is not Output.CLOSING:
-            pass
-        elif tls is not None and tls.awaits_verdict() and self.input is Input.DISCARDING:
-            self.turn.callbacks.call_later(_VERDICT_WAIT, self._give_up, context=Context())
-        else:
-            self._finish(Event.EMPTIED)
+            self.writer.send_eof()
+        elif self.output is Output.CLOSING:
+            if self.input is Input.DISCARDING and self.writer.awaits_verdict():
+                self.turn.callbacks.call_later(_VERDICT_WAIT, self._give_up, context=Context())
+            elif not self.writer.has_unsent():
+                self._finish(Event.EMPTIED)
 
     def _fail_output(self, error: BaseException) -> None:
         if not self.closed:
             self.error = self.error or error
             self._move(Event.SEND_FAILED)
-            self._discard_output()
+            self.lost_output |= self.writer.discard(self.error)
             self.run_soon()
-
-    def _discard_output(self) -> None:
-        if self.writer.discard(self.error):
-            self.lost_output = True
-            sockets.reset_on_close(self.sock)  # Or the peer would take the part for the whole.
 
     def set_water_marks(self, low: int, high: int) -> None:
         self.low_water, self.high_water = low, high
@@ -404,7 +364,7 @@ class Connection(Watch):
         self._move(event)
         self.lost_output |= self.writer.end()
         self.send_now()
-        if self.output is not _BROKEN:
+        if not self.writer.has_unsent() and self.output is not _BROKEN:
             self._finish_output()
         if not self.closed:
             self.follow_up_soon()
@@ -434,8 +394,7 @@ class Connection(Watch):
     def _finish(self, event: Event) -> None:
         self._move(event)
         self.reader.has_unused |= bool(self.reader.take())
-        self.lost_output |= self.writer.outbound.size > 0
-        self._discard_output()
+        self.lost_output |= self.writer.discard(self.error)
         self.turn.poller.set_interest(self, 0)
         if self._close_timer is not None:
             self._close_timer.cancel()
@@ -444,28 +403,23 @@ class Connection(Watch):
 
     def _report_closed(self) -> None:
         receiver, self.receiver = self.receiver, _NOBODY
+        self.turn.connections.discard(self)
         try:
             receiver.on_closed(self.error)
         finally:
-            self.turn.connections.discard(self)
             self.release_socket()
             if self.writer.tls is not None:
-                self.writer.tls.report_ready(self.error or ConnectionAbortedError(_CUT_SHORT))
+                self.writer.tls.report_ready(self.error, is_closed=True)
             if self.turn.on_connection_gone is not None:
                 self.turn.on_connection_gone()
 
     def release_socket(self) -> None:
         """Once closed. A receiver may call it, to have the socket gone before it spreads that."""
-        if self.fd < 0:
-            return
-        self.fd = -1
-        if self.input is Input.DISCARDING and self.writer.sent:
-            is_heard = self.reader.has_unused
-            linger.close_gracefully(self.turn, self.sock, self.writer.sent_at, is_heard)
-        elif self.output is Output.CLOSED and self.input is Input.CLOSED:
-            self.sock.close()
-        else:
-            sockets.close_quietly(self.sock)
+        if self.fd >= 0:
+            self.fd = -1
+            linger.close_socket(
+                self.turn, self.sock, self.input, self.output, self.reader, self.writer
+            )
 
     def detach(self) -> None:
         """Close, without closing the socket."""

@@ -176,7 +176,10 @@ class Core(Receiver):
 
     def drain(self, number: int) -> None:
         self._drain = max(self._drain, number)
-        self.connection.report_drain()
+        if self.mailbox.is_closed:
+            self.on_drained()
+        else:
+            self.connection.report_drain()
 
     def on_drained(self) -> None:
         writer = self._file_writer
@@ -238,7 +241,8 @@ class Core(Receiver):
 
     def _end_hold(self) -> None:
         if not self.connection.closing:
-            self.connection.give_up_after(0, inf)
+            reason = f"a handler held the close back for {self.close_timeout:g} s"
+            self.connection.abort(TimeoutError(reason))
 
     def close_socket(self) -> None:
         self.mailbox.is_closing = True
@@ -328,4 +332,5 @@ class Core(Receiver):
         service, self.service = self.service, None
         if service is not None:
             service.connection_ended()
+        self.mailbox.drained = self._drain
         self.mailbox.close(self.channel)

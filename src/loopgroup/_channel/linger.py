@@ -20,6 +20,9 @@ from .._selectors.portable import receive_once
 from .._turn.poller import Watch
 from .._turn.turn import Turn
 from . import sockets
+from .reader import Reader
+from .states import Input, Output
+from .writer import Writer
 
 # Seconds. Once the peer has everything, it may be silent for the first, and talk for the second.
 QUIET_LIMIT = 2.0
@@ -37,8 +40,18 @@ _LOOK_INTERVAL = 1.0
 _LAST_LOOK_INTERVAL_MS = 5
 
 
-def close_gracefully(turn: Turn, sock: socket.socket, sent_at: float, is_heard: bool) -> None:
-    """Close `sock`, whose peer has not sent EOF. `is_heard` if it sent more than was used."""
+def close_socket(
+    turn: Turn, sock: socket.socket, input: Input, output: Output, reader: Reader, writer: Writer
+) -> None:
+    if input is Input.DISCARDING and writer.sent:
+        _close_gracefully(turn, sock, writer.sent_at, reader.has_unused)
+    elif input is Input.CLOSED and output is Output.CLOSED:
+        sock.close()  # The peer has finished, so nothing can be unread.
+    else:
+        sockets.close_quietly(sock)
+
+
+def _close_gracefully(turn: Turn, sock: socket.socket, sent_at: float, is_heard: bool) -> None:
     data = receive_once(sock, sockets.DISCARD_SIZE)
     if data is not None and (not data or isinstance(data, int)):
         return sock.close()

@@ -24,7 +24,7 @@ cdef class Mailbox:
     cdef readonly Py_ssize_t posted_size, drains, refusals
     cdef public Py_ssize_t drained
     cdef int _forks
-    cdef readonly bint has_stream, is_input_over, is_closed
+    cdef readonly bint has_stream, is_input_over, is_closed, is_used
     cdef public bint saw_eof, is_eof_asked, is_draining, is_closing, is_stream_closed
 
     @cython.locals(caller=cython.ulong)

@@ -43,7 +43,7 @@ class Mailbox:
         *("_receivers", "_senders", "_stream", "_turn", "_watchers", "connection", "drained"),
         *("drains", "has_stream", "is_closed", "is_closing", "is_draining", "is_eof_asked"),
         *("is_input_over", "owner", "posted_size", "refusals", "saw_eof", "thread_id"),
-        *("is_stream_closed", "serial"),
+        *("is_stream_closed", "is_used", "serial"),
     )
 
     _lock: Lock
@@ -74,6 +74,7 @@ class Mailbox:
         self.drains = self.drained = self.refusals = 0
         # Each is only ever set to true, which needs no lock.
         self.has_stream = self.is_input_over = self.saw_eof = self.is_eof_asked = False
+        self.is_used = False  # A message has reached the inbox.
         self.is_draining = self.is_closing = self.is_closed = self.is_stream_closed = False
 
     # ---- Calls ----
@@ -215,6 +216,7 @@ class Mailbox:
         """On the loop."""
         with self._lock:
             self._inbox.put(entry)
+            self.is_used = True
             is_full = self._inbox.is_full
         if is_full:
             self.connection.set_paused(BY_FULL_INBOX, True)

@@ -89,7 +89,7 @@ async def drain(core: Core) -> None:
     mailbox.call(core.flush)
     number = mailbox.next_drain()
     if mailbox.post(core.drain, (number,)):
-        await wait_until(mailbox.watchers(), lambda: mailbox.drained >= number or mailbox.is_closed)
+        await wait_until(mailbox.watchers(), lambda: mailbox.drained >= number)
     await checkpoint()
     if mailbox.refusals and core.refusals is not None:
         core.refusals.raise_for_caller(or_for_ended=True)

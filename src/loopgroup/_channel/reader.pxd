@@ -1,5 +1,8 @@
 cimport cython
 
+from .tls cimport Tls
+
+cdef Py_ssize_t _READ_AHEAD, _TLS_READ_AHEAD
 cdef int _NO_REQUEST, _ASKED, _SERVING
 
 @cython.final
@@ -8,9 +11,11 @@ cdef class Reader:
     cdef public bint is_held_above, has_unused
     cdef readonly int pauses
     cdef int _request
-    cpdef add(self, data)
+    cpdef add(self, data, bint is_encrypted)
+    cpdef decrypt(self, Tls tls)
     cpdef take(self)
-    cpdef Py_ssize_t size(self) except -1
+    @cython.locals(held=Py_ssize_t)
+    cpdef bint has_room(self, bint is_registered, Tls tls) except -1
     cpdef bint is_wanted(self) except -1
     cpdef set_paused(self, int reason, bint is_paused)
     cpdef bint claim(self) except -1

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import socket
 from typing import Any
+
+from .._selectors.contract import READ_LIMIT
+from .._selectors.portable import receive_once
+from .tls import Tls
 
 # Why reading is paused. Each has one condition, which its owner looks at when it may change.
 BY_USER = 1  # auto_read is off, or pause_reading() was called.
@@ -11,6 +16,11 @@ BY_HANDSHAKE = 4  # TLS is not established.
 BY_FULL_INBOX = 8  # The stream has more than it may keep.
 BY_BACKLOG = 16  # Too many replies are unsent.
 BY_SENDFILE = 32  # An asyncio protocol could not answer what it got.
+
+# A paused connection stays registered until it holds this much, so that a brief pause costs no
+# system call. TLS may go on to the second limit, to find the records that a write waits for.
+_READ_AHEAD = 64 * 1024
+_TLS_READ_AHEAD = 1024 * 1024
 
 # What has become of the user's read(). Numbers, because an enum would cost a lookup a read.
 _NO_REQUEST = 0
@@ -32,8 +42,24 @@ class Reader:
         self.pauses = BY_SETUP
         self._request = _NO_REQUEST
 
-    def add(self, data: Any) -> None:
-        self.unread = data if self.unread is None else self.unread + data
+    def add(self, data: Any, is_encrypted: bool) -> None:
+        if is_encrypted:
+            self.records = data if self.records is None else self.records + data
+        else:
+            self.unread = data if self.unread is None else self.unread + data
+
+    def decrypt(self, tls: Tls) -> None:
+        records, self.records = self.records, None
+        if plaintext := tls.decrypt(records or b""):
+            self.add(plaintext, False)
+
+    def fetch(self, sock: socket.socket, tls: Tls | None) -> bool:
+        """Say whether there is data that is wanted, reading outside the turn's batch if need be."""
+        if self.is_wanted() and self.unread is None and not self.is_held_above:
+            data = receive_once(sock, READ_LIMIT)
+            if isinstance(data, bytes):
+                self.put_back(data if tls is None else tls.decrypt(data))
+        return self.is_wanted() and (self.unread is not None or self.is_held_above)
 
     def put_back(self, data: bytes) -> None:
         if data:
@@ -43,8 +69,12 @@ class Reader:
         unread, self.unread = self.unread, None
         return b"" if unread is None else unread
 
-    def size(self) -> int:
-        return len(self.unread) if type(self.unread) is bytes else 0
+    def has_room(self, is_registered: bool, tls: Tls | None) -> bool:
+        """Whether the socket should be read."""
+        held = len(self.unread) if type(self.unread) is bytes else 0
+        if held < _READ_AHEAD and (is_registered or self.is_wanted()):
+            return True
+        return held < _TLS_READ_AHEAD and tls is not None and tls.is_holding()
 
     def is_wanted(self) -> bool:
         return not self.pauses or (self._request == _ASKED and self.pauses == BY_USER)

@@ -78,7 +78,9 @@ class _Stream:
         if mailbox.refusals and core.refusals is not None:
             for refusal in core.refusals.take_all():
                 raise refusal
-        if core.connection.lost_output and not self._io.told_of_loss:
+        # In this order, since a write that is still on its way goes from the one to the other.
+        has_lost = mailbox.posted_size > 0 or core.connection.lost_output
+        if has_lost and not self._io.told_of_loss:
             self._io.told_of_loss = True
             text = "the connection ended with bytes still unsent"
             raise broken_error(mailbox, core.connection.error, text)

@@ -204,9 +204,6 @@ class Tls:
             return True
         return self.below is not None and self.below.is_holding()
 
-    def awaits_verdict(self) -> bool:
-        return self.expects_verdict and self.has_written
-
     def held_size(self) -> int:
         size = 0 if self.held is None else self.held.size
         return size if self.below is None else size + self.below.held_size()
@@ -222,7 +219,14 @@ class Tls:
         self.has_ended = True
         return (self.below is not None and self.below.discard(error)) or held is not None
 
-    def report_ready(self, error: BaseException | None) -> None:
+    def report_ready(self, error: BaseException | None, *, is_closed: bool) -> None:
         on_ready, self.on_ready = self.on_ready, None
         if on_ready is not None:
+            if is_closed and error is None:
+                error = ConnectionAbortedError("closed during the TLS handshake")
             on_ready(error)
+
+
+def truncation_error() -> ssl.SSLError:
+    reason = "the stream was cut short: it ended without close_notify"
+    return ssl.SSLEOFError(ssl.SSL_ERROR_EOF, reason)

@@ -16,6 +16,9 @@ cdef class Writer:
     cpdef Py_ssize_t buffered(self) except -1
     cpdef bint has_unsent(self) except -1
     cpdef bint can_send(self) except -1
+    cpdef bint has_more_to_make(self) except -1
+    cpdef bint needs_follow_up(self) except -1
+    cpdef bint awaits_verdict(self) except -1
     cpdef write(self, data)
     cpdef pump(self)
     cpdef bint end(self) except -1

@@ -56,6 +56,17 @@ class Writer:
     def can_send(self) -> bool:
         return not self.is_stalled and self.error is None and self.outbound.has_flushed()
 
+    def has_more_to_make(self) -> bool:
+        """Whether a file, or TLS, has bytes that are not yet in the queue."""
+        return self.outbound.regions > 0 or (self.tls is not None and self.tls.is_holding())
+
+    def needs_follow_up(self) -> bool:
+        return self.has_progressed or self.outbound.has_flushed()
+
+    def awaits_verdict(self) -> bool:
+        """Whether the server has yet to say if it accepts the client that wrote to it."""
+        return self.tls is not None and self.tls.expects_verdict and self.tls.has_written
+
     def delivered(self) -> int:
         """A count that changes whenever the peer takes bytes."""
         return self.sent - sockets.unacknowledged(self._sock)
@@ -91,6 +102,10 @@ class Writer:
         has_unflushed = self.outbound.size > self.outbound.flushed_size
         self.outbound.drop_unflushed()
         return has_unflushed
+
+    def send_eof(self) -> None:
+        if self.tls is None:  # Or else close_notify was the last record.
+            sockets.send_eof(self._sock)
 
     def _note_held(self, tls: Tls) -> None:
         self._held_size = tls.held_size()
@@ -137,8 +152,11 @@ class Writer:
             self.note_sent(send_once(self._sock, payload))
 
     def discard(self, error: BaseException | None) -> bool:
-        """Drop everything. Return whether any of it had been flushed."""
-        has_lost = self.outbound.has_flushed()
+        """Drop everything, and say whether there was any."""
+        has_flushed, has_any = self.outbound.has_flushed(), self.outbound.size > 0
         self.outbound.clear(error)
         self._held_size = 0
-        return (self.tls is not None and self.tls.discard(error)) or has_lost
+        if (self.tls is not None and self.tls.discard(error)) or has_flushed:
+            sockets.reset_on_close(self._sock)  # Or the peer would take the part for the whole.
+            return True
+        return has_any

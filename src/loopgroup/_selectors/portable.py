@@ -7,7 +7,17 @@ import socket
 import time
 
 from .._errors import logger
-from .contract import READ, READ_LIMIT, RECEIVE, TURN_READ_LIMIT, WRITE, Datagram, Events, Payload
+from .contract import (
+    READ,
+    READ_LIMIT,
+    RECEIVE,
+    STALE,
+    TURN_READ_LIMIT,
+    WRITE,
+    Datagram,
+    Events,
+    Payload,
+)
 
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 _SELECT_LIMIT = 1024  # FD_SETSIZE
@@ -46,6 +56,7 @@ class PortableSelector:
         self.name = name
         self.waited = 0.0  # Loop thread only.
         self._has_refused = False  # Loop thread only.
+        self._is_stale = False  # Loop thread only. A socket was closed while it was watched.
         self._selector = selector
         with contextlib.ExitStack() as resources:
             resources.callback(selector.close)
@@ -68,6 +79,7 @@ class PortableSelector:
             # A modify() that failed has already dropped the key.
             with contextlib.suppress(KeyError):
                 self._selector.unregister(fd)
+            self._is_stale |= sock is not None and sock.fileno() != fd
 
     def _require_in_range(self, fd: int) -> None:
         """select() would accept it now, and then fail for every descriptor."""
@@ -96,7 +108,7 @@ class PortableSelector:
         ready = self._selector.select(timeout)
         self.waited = 0.0 if timeout == 0 else time.monotonic() - started
 
-        events: Events = []
+        events: Events = [STALE, READ] if self._is_stale else []
         share = min(READ_LIMIT, max(TURN_READ_LIMIT // (len(ready) or 1), 1))
         for key, mask in ready:
             if key.data is self._bell:

@@ -73,7 +73,7 @@ class _Loopback(Connection):
             self.incoming.clear()
             self.collect(b"")
         elif self.input is Input.OPEN:
-            self.reader.add(message)
+            self.reader.add(message, False)
         self.run_soon()
         return True
 
