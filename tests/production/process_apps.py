@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import contextvars
 import ctypes
+import multiprocessing
 import os
 import signal
 import threading
 import time
+import warnings
 
 from asgi_apps import say
 
@@ -71,6 +73,17 @@ async def act(action):
             getattr(signal.getsignal(signal.SIGTERM), "__self__", 0), "should_exit", 0
         ):
             await asyncio.sleep(0.01)
+    elif action == "fork":
+        context = multiprocessing.get_context("fork")
+        is_running = context.Event()
+        child = context.Process(target=lambda: (is_running.set(), time.sleep(30)))
+        with warnings.catch_warnings(action="ignore"):  # Of forking beside threads.
+            child.start()
+        is_running.wait()
+        child.terminate()
+        child.join(5)
+        child.kill()
+        return child.exitcode
     elif action == "thread":
         threading.Thread(target=time.sleep, args=[60], name="poller", daemon=False).start()
     elif action.startswith("env/"):

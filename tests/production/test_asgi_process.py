@@ -3,6 +3,7 @@
 import json
 import signal
 import socket
+import sys
 import time
 
 import pytest
@@ -154,6 +155,14 @@ def test_an_endless_response_can_see_that_the_server_is_ending():
         assert server.finish() == 0
 
 
+def test_a_signal_to_a_forked_child_ends_the_child_and_not_the_server():
+    with asgi("process_apps:app", "--port", 0) as server:
+        assert get(server.port(), path="/fork") == str(-signal.SIGTERM)
+        server.send_signal(signal.SIGINT)
+        assert server.finish() == 0
+    assert "SIGTERM" not in server.output
+
+
 def test_a_thread_that_the_app_never_stops_does_not_keep_the_process():
     with asgi("process_apps:app", "--port", 0) as server:
         get(server.port(), path="/thread")
@@ -216,6 +225,13 @@ def test_sigusr1_metrics_and_a_second_signal_all_work_while_the_loop_is_blocked_
             server.expect("draining")
             server.terminate()
             assert server.wait(BACKSTOP) == 128 + signal.SIGTERM
+
+
+def test_a_broken_log_config_is_named(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("sys.path", [*sys.path])
+    (tmp_path / "log.json").write_text("{")
+    assert main(["asgi", "absent:app", "--log-config", str(tmp_path / "log.json")]) == 1
+    assert "cannot set up logging from" in capsys.readouterr().err
 
 
 def test_a_metrics_port_in_use_is_one_line():

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import os
 import signal
 import socket
 from collections.abc import Callable, Iterable, Iterator
@@ -45,14 +46,15 @@ class SignalRelay:
     def installed(self, numbers: Iterable[signal.Signals], handler: Handler) -> Iterator[None]:
         """From the main thread, while the loop does not run. `handler` must call `forward()`."""
         reader, writer = socket.socketpair()
-        with reader, writer, handling(numbers, handler):
+        with reader, writer, contextlib.ExitStack() as restore:
+            restore.enter_context(handling(numbers, handler))
             writer.setblocking(False)
             self._loop.add_reader(reader, self._read, reader, handler)
             previous = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
-            try:
-                yield
-            finally:
-                signal.set_wakeup_fd(previous)
+            restore.callback(signal.set_wakeup_fd, previous)
+            # Or a signal to a child of the app's would end this process, and not the child.
+            os.register_at_fork(after_in_child=restore.close)
+            yield
 
     def forward(self, number: int) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed: the process is ending.

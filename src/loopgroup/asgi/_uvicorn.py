@@ -61,6 +61,12 @@ def configure(app: Any, options: dict[str, Any]) -> Config:
         if missing.name != "dotenv":
             raise
         raise ImportError("--env-file needs python-dotenv: pip install 'loopgroup[asgi]'") from None
+    except (KeyError, RuntimeError, ValueError) as error:
+        if not isinstance(path := options.get("log_config"), str):
+            raise
+        raise ValueError(
+            f"cannot set up logging from {path}: {error}; correct that file"
+        ) from error
     if config.is_ssl and not (config.ssl_certfile or config.ssl_context_factory):
         raise ValueError("a TLS key needs its certificate: give ssl_certfile as well")
     return config
