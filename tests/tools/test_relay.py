@@ -17,6 +17,7 @@ from tool_support import (
     read_to_eof,
     reset,
     server_context,
+    settle,
 )
 
 import loopgroup
@@ -102,6 +103,21 @@ async def test_a_close_is_noticed_while_nothing_is_being_read_from_that_end(grou
         channels[0].abort()  # As an idle timeout would.
         with pytest.raises(loopgroup.RelayError), anyio.fail_after(BACKSTOP):
             await done
+
+
+async def test_a_close_in_the_middle_of_a_send_is_an_ordinary_failure(make_group):
+    async with make_group(1, library="trio") as group:
+        for _ in range(20):  # trio shuffles the tasks that the close wakes.
+            async with relayed(group) as (client, _, channels, done):
+                channels[1].extra(SocketAttribute.raw_socket).setsockopt(
+                    socket.SOL_SOCKET, socket.SO_SNDBUF, 4096
+                )
+                channels[1].write_and_flush(BLOCK)
+                client.sendall(b"waits for room")
+                settle(group.loops[0])
+                channels[1].abort()
+                with pytest.raises(loopgroup.RelayError):
+                    await done
 
 
 async def test_a_peer_that_takes_nothing_is_given_up_once_the_other_has_gone(make_group):

@@ -11,7 +11,8 @@ import anyio
 import anyio.abc
 
 from .._channel import sockets
-from .._channel.channel import Channel, channel_under
+from .._channel.blame import output_error
+from .._channel.channel import Channel, channel_under, core_of
 from .._errors import PeerError
 
 _CHUNK = 1024 * 1024  # More than a channel reads in a turn, so that none is cut and copied.
@@ -83,9 +84,9 @@ class _Relay:
                 elif direction.flow is _Flow.CUT and (channel := channel_under(direction.sink)):
                     await _wait_until_received(channel)
         finally:
-            for direction in self._directions:
-                if direction.flow is not _Flow.DELIVERED:
-                    await _reset(direction.sink)
+            await _reset(
+                [each.sink for each in self._directions if each.flow is not _Flow.DELIVERED]
+            )
         if self._failure is not None:
             raise RelayError(f"a relayed connection failed: {self._failure!r}") from self._failure
         return self._directions[0].count, self._directions[1].count
@@ -122,10 +123,7 @@ class _Relay:
         """Neither copy would notice this close if both were waiting for the other peer."""
         if (channel := channel_under(direction.sink)) is not None:
             await channel.close_future.wait()
-            try:
-                await channel.stream().wait_writable()  # Raises the reason.
-            except _FAILURES as error:
-                self._stop(direction, _Flow.BROKEN, error)
+            self._stop(direction, _Flow.BROKEN, output_error(core_of(channel).mailbox))
 
     def _stop(self, direction: _Direction, flow: _Flow, error: Exception) -> None:
         if direction.flow is _Flow.OPEN:
@@ -161,13 +159,13 @@ async def _wait_until_received(channel: Channel) -> None:
             await anyio.sleep(_LOOK_INTERVAL)
 
 
-async def _reset(stream: anyio.abc.ByteStream) -> None:
-    channel = channel_under(stream)
-    if channel is not None:
+async def _reset(streams: list[anyio.abc.ByteStream]) -> None:
+    # All before the first wait, which a Task.cancel() could end.
+    channels = [channel_under(stream) for stream in streams]
+    for channel in filter(None, channels):
         channel.abort(reset=True)
-    # Ours is awaited to its end, so that its owner's `async with` has no loss left to report.
-    with (
-        contextlib.suppress(*_FAILURES),
-        anyio.move_on_after(_PATIENCE if channel else 0, shield=True),
-    ):
-        await stream.aclose()
+    # Ours are awaited to their end, so that an owner's `async with` has no loss left to report.
+    for stream, channel in zip(streams, channels, strict=True):
+        grace = 0 if channel is None else _PATIENCE
+        with contextlib.suppress(*_FAILURES), anyio.move_on_after(grace, shield=True):
+            await stream.aclose()
