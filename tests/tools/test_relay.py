@@ -106,9 +106,9 @@ async def test_a_close_is_noticed_while_nothing_is_being_read_from_that_end(grou
 
 
 async def test_a_close_in_the_middle_of_a_send_is_an_ordinary_failure(make_group):
-    async with make_group(1, library="trio") as group:
+    async with make_group(library="trio") as group:
         for _ in range(20):  # trio shuffles the tasks that the close wakes.
-            async with relayed(group) as (client, _, channels, done):
+            async with relayed(group, (0, 1, 0)) as (client, _, channels, done):
                 channels[1].extra(SocketAttribute.raw_socket).setsockopt(
                     socket.SOL_SOCKET, socket.SO_SNDBUF, 4096
                 )

@@ -162,8 +162,8 @@ async def _wait_until_received(channel: Channel) -> None:
 async def _reset(streams: list[anyio.abc.ByteStream]) -> None:
     # All before the first wait, which a Task.cancel() could end.
     channels = [channel_under(stream) for stream in streams]
-    for channel in filter(None, channels):
-        channel.abort(reset=True)
+    for ours in filter(None, channels):
+        ours.abort(reset=True)
     # Ours are awaited to their end, so that an owner's `async with` has no loss left to report.
     for stream, channel in zip(streams, channels, strict=True):
         grace = 0 if channel is None else _PATIENCE
