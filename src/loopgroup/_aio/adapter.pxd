@@ -2,6 +2,8 @@ from .._channel.connection cimport Connection
 from .._channel.receiver cimport Receiver
 from .._turn.callbacks cimport Callbacks
 
+cdef object _run_in
+
 cdef class ProtocolAdapter(Receiver):
     cdef readonly object loop, context, protocol
     cdef public object write_refusal, after_close, on_error

@@ -14,6 +14,8 @@ from .._channel.progress import CLOSE_TIMEOUT
 from .._channel.reader import BY_SENDFILE, BY_SETUP, BY_USER
 from .._channel.receiver import Receiver
 
+_run_in: Any = Context.run  # Unbound, which spares each message a lookup.
+
 
 class ProtocolAdapter(Receiver):
     def __init__(self, loop: Any, connection: Connection, transport: Any, context: Context) -> None:
@@ -74,7 +76,7 @@ class ProtocolAdapter(Receiver):
             elif self._is_buffered:
                 self.context.run(self._fill_buffers, data)
             else:
-                self.context.run(self.protocol.data_received, data)
+                _run_in(self.context, self.protocol.data_received, data)
         except (SystemExit, KeyboardInterrupt):
             raise
         except BaseException as error:

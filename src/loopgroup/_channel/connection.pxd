@@ -8,7 +8,7 @@ from .tls cimport Tls
 from .writer cimport Writer
 
 cdef object _READING, _WRITING, _BROKEN
-cdef int _BYTES_AND_EOF
+cdef int _BYTES_AND_EOF, BY_BACKLOG, READ, WRITE
 cdef double inf
 
 cdef class Connection(Watch):
@@ -33,6 +33,7 @@ cdef class Connection(Watch):
     @cython.locals(interest=int, reads=bint)
     cpdef int wanted_interest(self) except -1
     @cython.locals(interest=int)
+    @cython.final
     cdef _follow_demand(self)
     cpdef set_paused(self, int reason, bint is_paused)
     cdef _note_demand(self)
@@ -43,12 +44,15 @@ cdef class Connection(Watch):
     cdef _check_backlog(self)
     cpdef write(self, data)
     cpdef flush(self)
+    @cython.final
     cdef _send_soon(self)
     cpdef next_payload(self)
     cpdef bint awaits_send(self) except -1
+    @cython.final
     cdef bint _is_watched(self) except -1
     cpdef note_sent(self, Py_ssize_t count)
     cpdef send_now(self)
+    @cython.final
     cdef _note_progress(self, long long sent_before)
     cpdef follow_up_soon(self)
     cdef _follow_up_send(self)

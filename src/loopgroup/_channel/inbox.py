@@ -36,10 +36,13 @@ class Inbox:
         self.is_full = False
 
     def is_empty(self) -> bool:
-        return not self._entries
+        return self._first == len(self._entries)
 
     def put(self, entry: Any) -> None:
-        self._entries.append(entry)
+        if self._first == 1 and len(self._entries) == 1:
+            self._entries[0], self._first = entry, 0
+        else:
+            self._entries.append(entry)
         self._weight += _weight_of(entry)
         if self._weight >= _LIMIT:
             self.is_full = True
@@ -62,7 +65,8 @@ class Inbox:
             self._weight += _weight_of(rest)
         else:
             self._first += 1
-            if 2 * self._first >= len(self._entries):
+            # A lone place is kept for the next message, which saves the list two allocations.
+            if 2 * self._first >= len(self._entries) > 1:
                 del self._entries[: self._first]
                 self._first = 0
         if self.is_full and self._weight <= _LIMIT // 2:

@@ -220,7 +220,8 @@ class Mailbox:
             is_full = self._inbox.is_full
         if is_full:
             self.connection.set_paused(BY_FULL_INBOX, True)
-        self._receivers.unpark(1, self.thread_id)
+        if self._receivers.unpark(1, self.thread_id):
+            self.connection.turn.expect_reply()
 
     def enter_receiver(self, refusals: int) -> Waiter | None:
         """Put the calling task in line, unless there is no need for it to wait."""

@@ -2,6 +2,7 @@ cimport cython
 
 cdef Py_ssize_t _SMALL, _BLOCK_SIZE, _MOST_CHUNKS, _MOST_BYTES
 
+@cython.final
 cdef class Outbound:
     cdef list _chunks
     cdef Py_ssize_t _first

@@ -35,6 +35,9 @@ class Outbound:
         self.size += size
         if not size:
             return
+        if self._first == 1 and len(chunks) == 1:
+            chunks[0], self._first = data, 0
+            return
         if chunks and size < _SMALL:
             last = chunks[-1]
             if type(last) is bytes and len(last) < _SMALL:
@@ -106,7 +109,8 @@ class Outbound:
     def _drop_first(self) -> None:
         self._chunks[self._first] = None
         self._first += 1
-        if 2 * self._first >= len(self._chunks):
+        # A lone place is kept for the next write, which saves the list two allocations.
+        if 2 * self._first >= len(self._chunks) > 1:
             del self._chunks[: self._first]
             self._first = 0
 

@@ -4,6 +4,8 @@ from .._selectors.portable cimport send_once
 from .outbound cimport Outbound
 from .tls cimport Tls
 
+cdef object FileRegion
+
 cdef class Writer:
     cdef object _sock
     cdef Py_ssize_t _held_size
@@ -15,9 +17,12 @@ cdef class Writer:
     cdef public double sent_at
     cpdef Py_ssize_t buffered(self) except -1
     cpdef bint has_unsent(self) except -1
-    cpdef bint can_send(self) except -1
-    cpdef bint has_more_to_make(self) except -1
-    cpdef bint needs_follow_up(self) except -1
+    @cython.final
+    cdef bint can_send(self) except -1
+    @cython.final
+    cdef bint has_more_to_make(self) except -1
+    @cython.final
+    cdef bint needs_follow_up(self) except -1
     cpdef bint awaits_verdict(self) except -1
     cpdef write(self, data)
     cpdef pump(self)

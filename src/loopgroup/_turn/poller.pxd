@@ -1,8 +1,8 @@
 cimport cython
+from cpython.time cimport monotonic
 
 from .callbacks cimport Callbacks, Handle, Runnable
 
-cdef object monotonic
 cdef list _NONE
 
 cdef class Watch(Runnable):
@@ -14,6 +14,7 @@ cdef class Watch(Runnable):
     cpdef note_sent(self, Py_ssize_t count)
     cpdef send_now(self)
 
+@cython.final
 cdef class Poller:
     cdef readonly object selector
     cdef object _open

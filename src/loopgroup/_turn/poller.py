@@ -5,13 +5,17 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import time
 from collections.abc import Callable
 from socket import socket
-from time import monotonic
 from typing import Any
 
 from .._selectors.contract import READ, STALE, WRITE, Payload, Selector
 from .callbacks import Callbacks, Handle, Runnable
+
+# Compiled, this name is the C function, which an import could not assign to.
+monotonic: Callable[[], float]
+globals()["monotonic"] = time.monotonic
 
 # Flushed bytes wait for the next select, to share its system calls, but no longer than this.
 SEND_DELAY = 0.001
@@ -158,7 +162,7 @@ class Poller:
 
     def send_soon(self, watch: Watch) -> None:
         if not self.flushed:
-            self.flushed_at = monotonic()
+            self.flushed_at = monotonic()  # noqa: F821
         self.flushed.append(watch)
 
     def exchange(self, timeout: float | None, select: bool) -> int:

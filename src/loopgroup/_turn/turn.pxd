@@ -7,7 +7,7 @@ from .poller cimport Poller
 from .waker cimport Waker
 
 cdef double SEND_DELAY, LONGEST_SLEEP, FOREVER
-cdef int JOBS_PER_LOOK, TURNS_PER_CALL
+cdef int JOBS_PER_LOOK, TURNS_PER_CALL, TURNS_TO_REPLY
 
 @cython.final
 cdef class Turn:
@@ -23,8 +23,9 @@ cdef class Turn:
     cdef readonly bint selecting
     cdef readonly long long turns, steps
     cdef readonly double busy_seconds
-    cdef bint _manual_time
+    cdef bint _manual_time, _expects_reply
     cdef long long _io_ratio, _rebuild_threshold, _empty_selects, _select_failures
+    cdef long long _turns_since_poll
     cdef double _max_sleep, _turn_began
 
     @cython.locals(_=int)
@@ -36,6 +37,8 @@ cdef class Turn:
         queued=Py_ssize_t, found=Py_ssize_t,
     )
     cdef double _select(self) except? -1
+    cpdef expect_reply(self)
+    cdef bint _can_skip_poll(self) except -1
     @cython.locals(deadline=double, timeout=double, remaining=double, waker=Waker)
     cdef double _prepare_to_sleep(self) except? -1
     @cython.locals(waker=Waker, was_woken=bint)

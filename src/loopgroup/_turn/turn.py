@@ -22,6 +22,7 @@ globals()["monotonic"] = time.monotonic
 
 JOBS_PER_LOOK = 64
 TURNS_PER_CALL = 16
+TURNS_TO_REPLY = 2  # One to receive, and one for the checkpoint of a send.
 # A selector that still fails after this many rebuilds in a row will not get better.
 MAX_SELECT_FAILURES = 8
 LONGEST_SLEEP = 86400.0
@@ -70,6 +71,8 @@ class Turn:
         self.debug_runner: Callable[[Runnable], None] | None = None
         self._empty_selects = 0
         self._select_failures = 0
+        self._turns_since_poll = 0
+        self._expects_reply = False
         self._turn_began = monotonic()
 
         # Written by the loop thread, read by any.
@@ -124,12 +127,15 @@ class Turn:
                 raise TypeError(f"select_strategy returned {choice!r}: return a loopgroup.Select")
             may_sleep = may_sleep and choice is Select.WAIT
             select = choice is not Select.SKIP
-        elif busy and not self.poller.watches and not self.poller.flushed:
+        elif busy and self._can_skip_poll():
+            self._turns_since_poll += 1
             self.selecting = False
             if callbacks.has_foreign:
                 callbacks.admit_foreign()
-            return 0.0  # A poll could find nothing.
+            return 0.0
 
+        self._turns_since_poll = 0
+        self._expects_reply = False
         timeout = 0.0
         if may_sleep and not self.stopping and not self.when_idle:
             timeout = self._prepare_to_sleep()
@@ -157,6 +163,18 @@ class Turn:
         if self.when_idle and not busy and not callbacks.ready:
             self._announce_idle()
         return waited
+
+    def expect_reply(self) -> None:
+        """A stream's task has been woken. Its answer need not wait for two more polls."""
+        self._expects_reply = True
+
+    def _can_skip_poll(self) -> bool:
+        """Otherwise every turn polls, so that I/O is seen as soon as on the stock loop."""
+        if self.poller.flushed:
+            return False
+        return not self.poller.watches or (
+            self._expects_reply and self._turns_since_poll < TURNS_TO_REPLY
+        )
 
     def _prepare_to_sleep(self) -> float:
         deadline = self.callbacks.timers.next_deadline()
