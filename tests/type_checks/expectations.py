@@ -34,6 +34,7 @@ async def wants_int(number: int) -> None: ...
 async def jobs(group: EventLoopGroup, tasks: loopgroup.TaskGroup) -> None:
     assert_type(await group.run(fetch, 1), str)
     assert_type(await group.submit(compute, 1), str)
+    assert_type(next(group.map(fetch, [1])), str)
     await group.run(fetch, "one")  # type: ignore
     tasks.start_soon(fetch, "one")  # type: ignore
     async with group.as_completed(fetch, [1]) as fetched, group.as_completed(compute, [1]) as made:

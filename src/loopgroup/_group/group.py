@@ -280,7 +280,17 @@ class EventLoopGroup(Submitter, Registrar, Serving, Connecting, concurrent.futur
 
     # ---- concurrent.futures.Executor ----
 
-    def map(self, fn: Callable[..., T], *iterables: Iterable[Any], **options: Any) -> Iterator[T]:
+    @overload
+    def map(
+        self, fn: Callable[..., Coroutine[Any, Any, T]], *iterables: Iterable[Any], **options: Any
+    ) -> Iterator[T]: ...
+    @overload
+    def map(
+        self, fn: Callable[..., T], *iterables: Iterable[Any], **options: Any
+    ) -> Iterator[T]: ...
+    def map(
+        self, fn: Callable[..., Any], *iterables: Iterable[Any], **options: Any
+    ) -> Iterator[Any]:
         """`Executor.map`, which here waits for room instead of calling `on_rejected`."""
         require_function(fn)
         self._lifetime.refuse_deadlock("map()")
