@@ -4,9 +4,18 @@ import socket
 import struct
 
 import pytest
+from anyio.abc import SocketAttribute
 from programs import haproxy
-from support import echo, serving, until
-from tool_support import client_context, dial, is_cut_off, read_to_eof, server_context, settle
+from support import echo, parked, serving, until
+from tool_support import (
+    client_context,
+    collect,
+    dial,
+    is_cut_off,
+    read_to_eof,
+    server_context,
+    settle,
+)
 
 from loopgroup.testing import ManualClock
 
@@ -125,6 +134,20 @@ async def test_cancelling_the_service_closes_those_that_are_in_their_header(grou
         await until(lambda: any(loop.channels for loop in group.statistics()))
     with sock:
         assert is_cut_off(sock) and server.statistics().peer_errors == 0
+
+
+async def test_a_unix_service_takes_a_header_and_an_eof_that_came_together(group, tmp_path):
+    async def tell(stream):
+        address = stream.extra(SocketAttribute.remote_address)
+        await stream.send(repr((address, await collect(stream))).encode())
+
+    async with serving(group.serve_unix, tell, tmp_path / "s", proxy_protocol=True):
+        with socket.socket(socket.AF_UNIX) as sock:
+            with parked(group.loops[0]), parked(group.loops[1]):
+                sock.connect(str(tmp_path / "s"))
+                sock.sendall(V1 + b"all")
+                sock.shutdown(socket.SHUT_WR)
+            assert read_to_eof(sock) == repr((IPV4[0], b"all")).encode()
 
 
 async def test_an_asyncio_protocol_sees_the_clients_addresses(group):

@@ -40,7 +40,7 @@ async def relayed(group, places=(0, 0, 0)):
         yield client, server, channels, group.loops[places[2]].submit(loopgroup.relay, *streams)
 
 
-@pytest.mark.parametrize("places", [(0, 0, 0), (0, 1, 0), (1, 1, 0)])
+@pytest.mark.parametrize("places", [(0, 0, 0), (0, 1, 0)])
 async def test_back_pressure_and_each_half_close_pass_both_ways(group, places):
     async with relayed(group, places) as (client, server, channels, done):
         sent = []

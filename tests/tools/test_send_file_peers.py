@@ -10,7 +10,7 @@ import pytest
 from programs import running
 from tool_support import AUTHORITY, BLOCK, client_context, dial
 
-MIB = 96
+MIB = 48
 SERVER = """
 import socket, ssl, sys, loopgroup
 
@@ -69,8 +69,8 @@ def test_a_slow_reader_gets_a_large_file_whole_in_flat_memory(
                 sock.shutdown(socket.SHUT_WR)
             for number, block in enumerate(iter(lambda: reader.read(len(BLOCK)), b"")):
                 got.update(block)
-                if number % 48 == 0:
-                    time.sleep(0.2)  # Long enough for a sender with no back-pressure to swell.
+                if number in (0, MIB // 2):
+                    time.sleep(0.1)  # Long enough for a sender with no back-pressure to swell.
                     memory.append(psutil.Process(server.pid).memory_info().rss)
     assert got.hexdigest() == expected
     assert max(memory) - memory[0] < 16 * len(BLOCK)

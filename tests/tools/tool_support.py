@@ -64,7 +64,7 @@ def reset(sock):
 def fill(sock):
     """Send until everything between here and a reader that is not reading is full."""
     count = 0
-    sock.settimeout(0.2)
+    sock.settimeout(0.1)
     try:
         while count < 256 * len(BLOCK):
             count += sock.send(memoryview(BLOCK)[count % len(BLOCK) :])
