@@ -9,6 +9,7 @@ import faulthandler
 import gc
 import logging
 import signal
+import socket
 import sys
 import threading
 from pathlib import Path
@@ -19,7 +20,7 @@ import loopgroup
 
 PACKAGE = str(Path(loopgroup.__file__).parent)
 FOLLOWED = ("threading", "concurrent.futures._base")  # Our calls into these are ours to protect.
-groups, futures = [], []
+groups, futures, sockets = [], [], []
 
 
 def open_group(**options):
@@ -30,6 +31,12 @@ def open_group(**options):
 def keep(future):
     futures.append(future)
     return future
+
+
+def connected_socket():
+    sockets.extend(socket.socketpair())
+    sockets[-1].send(b"x")
+    return sockets[-2]
 
 
 def jobs():
@@ -66,6 +73,22 @@ def sharing():
         send.close()
         news.close()
     receive.close()
+
+
+def channels():
+    with open_group() as group:
+        channel = keep(group.submit(group.register, connected_socket())).result()
+        members = loopgroup.ChannelGroup()
+        members.add(channel)
+        members.broadcast(b"x")
+        members.discard(channel)
+        channel.write(b"x")
+        channel.flush()
+        channel.write_and_flush(b"x")
+        assert channel.stream() and channel.pending_bytes >= 0
+        channel.shutdown_output()
+        keep(channel.close())
+        channel.abort()
 
 
 async def calls():
@@ -115,6 +138,15 @@ async def streams():
         keep(group.submit(reply))
         await send.send(1)
         await receive.receive()
+
+
+async def channel_streams():
+    async with open_group() as group:
+        channel = await group.register(connected_socket())
+        async with channel.stream() as stream:
+            await stream.send(await stream.receive())
+            await channel.drain()
+            await stream.send_eof()
 
 
 class Injector:
@@ -194,8 +226,8 @@ def main(host, handler):
         signal.signal(signal.SIGINT, shut_down)
     injector = Injector()
     plain, asynchronous = (
-        [jobs, lifecycle, sharing],
-        [calls, task_groups, blocks, services, streams],
+        [jobs, lifecycle, sharing, channels],
+        [calls, task_groups, blocks, services, streams, channel_streams],
     )
     for program in plain if host == "threads" else asynchronous:
         while True:
@@ -213,7 +245,9 @@ def main(host, handler):
             assert not left, (left, *where)
             for group in groups:
                 group.shutdown()  # Interrupted before its block, it has no thread to show for it.
-            for each in (groups, futures, handled):
+            for sock in sockets:
+                sock.close()
+            for each in (groups, futures, sockets, handled):
                 each.clear()
             gc.collect(0)
             if injector.line is None:

@@ -6,7 +6,7 @@ import threading
 import anyio
 import pytest
 from anyio.abc import SocketAttribute
-from support import BACKSTOP, block_until, parked, serving, until
+from support import BACKSTOP, block_until, leaves, parked, serving, until
 
 import loopgroup
 
@@ -130,6 +130,20 @@ def test_a_failure_that_nobody_waits_for_names_its_starter(loop, logs):
     [line] = logs.wait_for("nobody waits for")
     assert "loopgroup-0" in line
     assert "MainThread started" in line
+
+
+async def test_a_handlers_exception_names_its_loop_and_its_peer(make_group):
+    async def handler(stream):
+        raise ZeroDivisionError
+
+    with pytest.raises(ExceptionGroup) as caught:
+        async with make_group(1) as group, serving(group.serve_tcp, handler) as server:
+            with socket.create_connection(server.address, BACKSTOP) as client:
+                port = client.getsockname()[1]
+                await anyio.sleep(BACKSTOP)
+    [note] = leaves(caught.value)[0].__notes__
+    assert "loopgroup-0" in note
+    assert str(port) in note
 
 
 async def name_loop(stream):
