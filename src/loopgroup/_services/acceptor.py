@@ -59,6 +59,7 @@ class Acceptor:
         self._pause: TimerHandle | None = None
         self._shortages = ShortageLog()
         self._batch = 1
+        self._failures = 0  # In a row.
 
     def start(self) -> None:
         try:
@@ -93,22 +94,22 @@ class Acceptor:
         self._accept(listener, most)
 
     def _accept(self, listener: socket.socket, most: int) -> None:
-        failures = 0
         for _ in range(most):
             if not self._wanted():
                 return
             try:
                 sock, address = listener.accept()
             except BlockingIOError:
-                self._batch = 1
+                self._batch, self._failures = 1, 0
                 return
             except OSError as error:
                 if error.errno in _BROKEN_LISTENER:
                     return self._on_failure(error)
-                failures += 1
-                if error.errno not in _ONE_CONNECTIONS or failures == _ACCEPTS_PER_TURN:
+                self._failures += 1
+                if error.errno not in _ONE_CONNECTIONS or self._failures >= _ACCEPTS_PER_TURN:
                     return self._wait_out(error)
             else:
+                self._failures = 0
                 self._on_accept(sock, address)
 
     def _wait_out(self, error: OSError) -> None:
