@@ -22,7 +22,9 @@ DIRECTIVES = {
 
 def extension(source: Path) -> Extension:
     name = ".".join(source.relative_to("src").with_suffix("").parts)
-    return Extension(name, [source.as_posix()], optional=True, extra_compile_args=["-g0", "-O2"])
+    # Some Pythons pass on their own link-time optimisation, which compiles each module twice.
+    flags = ["-g0", "-O2", "-fno-lto"]
+    return Extension(name, [source.as_posix()], optional=True, extra_compile_args=flags)
 
 
 SELECTORS = Path("src/loopgroup/_selectors")
