@@ -2,6 +2,7 @@ cimport cython
 
 from .connection cimport Connection
 from .mailbox cimport Mailbox
+from .receiver cimport flag
 
 cdef object _WRITING, _EVERYTHING
 
@@ -12,10 +13,9 @@ cdef class Node:
     cdef readonly Chain chain
     cdef readonly object handler, name, overrides
     cdef public object context, timers
-    cdef readonly bint is_removed
-    cdef bint _is_catching, has_credit
+    cdef readonly flag is_removed
+    cdef flag _is_catching, is_replaced, has_credit
     cdef readonly Node next, previous, reader, completer, writer, flusher
-    cdef public Node successor
     @cython.locals(node=Node)
     cpdef Node after(self, event)
     @cython.locals(node=Node)
@@ -38,12 +38,13 @@ cdef class Chain:
     cdef readonly Node head, tail
     cdef tuple deferred
     cdef public object raw
-    cdef public bint has_sender
-    cdef readonly bint is_finished
+    cdef public flag has_sender
+    cdef readonly flag is_finished
     cpdef bint is_empty(self) except -1
     cpdef insert(self, Node node, Node after)
+    cpdef replace(self, Node old, Node new)
     cpdef unlink(self, Node node)
     cpdef dismiss(self, Node node)
     cpdef finish(self)
-    @cython.locals(reader=Node, completer=Node, writer=Node, flusher=Node, node=Node)
+    @cython.locals(reader=Node, completer=Node, writer=Node, flusher=Node, node=Node, end=Node)
     cdef _reroute(self)

@@ -38,11 +38,11 @@ _EVERYTHING = _Everything()
 
 
 class Node:
-    """A handler's place in the chain. The two ends are nodes with no handler."""
+    """A handler's place in the chain, a ring in which one node with no handler is both ends."""
 
     __slots__ = (
         *("_is_catching", "chain", "completer", "context", "flusher", "handler", "has_credit"),
-        *("is_removed", "name", "next", "overrides", "previous", "reader", "successor", "timers"),
+        *("is_removed", "is_replaced", "name", "next", "overrides", "previous", "reader", "timers"),
         "writer",
     )
 
@@ -53,10 +53,9 @@ class Node:
         self.overrides = overrides
         self.context: Any = None
         self.timers: set[Any] | None = None
-        self.is_removed = self._is_catching = False
+        self.is_removed = self.is_replaced = self._is_catching = False
         self.has_credit = False  # It has been given a message, so it may pass one on.
         self.next = self.previous = self
-        self.successor: Node | None = None  # What replaced it.
         # Where the four busy events go next. None once removed, since only the nodes in the
         # chain are kept up to date.
         self.reader: Node | None = None
@@ -74,7 +73,7 @@ class Node:
         return node
 
     def before(self, event: str) -> Node:
-        node = self.previous if self.successor is None else self.successor
+        node = self.next if self.is_replaced else self.previous
         while node.is_removed or event not in node.overrides:
             node = node.previous
         return node
@@ -92,11 +91,11 @@ class Node:
                 self.catch(error)
 
     def catch(self, error: BaseException) -> None:
-        if self is self.chain.tail:
+        if self.handler is None:
             return self.chain.ends.fail(error)
         # What fails while a handler deals with a failure goes past it. Otherwise one that
         # answers each error with a bad write would never stop.
-        if self.handler is None or self._is_catching or "exception_caught" not in self.overrides:
+        if self._is_catching or "exception_caught" not in self.overrides:
             return self.fire("exception_caught", error)
         self._is_catching = True
         try:
@@ -105,6 +104,12 @@ class Node:
             self.fire("exception_caught", another)
         finally:
             self._is_catching = False
+
+    def catch_outbound(self, error: BaseException) -> None:
+        if self.handler is None:  # The connection's own, which every handler may see.
+            self.fire("exception_caught", error)
+        else:
+            self.catch(error)
 
     def pass_read(self, message: Any) -> None:
         target = self.reader
@@ -150,7 +155,7 @@ class Node:
         except BaseException as error:
             if chain.has_sender and isinstance(error, Exception):
                 raise
-            target.catch(error)
+            target.catch_outbound(error)
 
     def pass_flush(self) -> None:
         target = self.flusher
@@ -162,7 +167,7 @@ class Node:
             else:
                 target.handler.flush(target.context)
         except BaseException as error:
-            target.catch(error)
+            target.catch_outbound(error)
 
     def pass_close(self) -> None:
         target = self.before("close")
@@ -200,10 +205,7 @@ class Chain:
         self.raw: Any = None  # The peer's own bytes, while they are on their way through.
         self.has_sender = False  # A failure to write is raised, since someone awaits it.
         self.is_finished = False
-        self.head = Node(self, None, None, _EVERYTHING)
-        self.tail = Node(self, None, None, _EVERYTHING)
-        self.head.next = self.tail
-        self.tail.previous = self.head
+        self.head = self.tail = Node(self, None, None, _EVERYTHING)
         self._reroute()
 
     def is_empty(self) -> bool:
@@ -255,6 +257,13 @@ class Chain:
         if self.is_finished:
             self.finish()
 
+    def replace(self, old: Node, new: Node) -> None:
+        """Whatever the old handler still passes on, in either direction, goes to the new."""
+        self.unlink(old)
+        old.next, old.is_replaced = new, True
+        self.insert(new, old.previous)
+        self.dismiss(old)
+
     def unlink(self, node: Node) -> None:
         node.previous.next = node.next
         node.next.previous = node.previous
@@ -278,21 +287,21 @@ class Chain:
             self.dismiss(node)
 
     def _reroute(self) -> None:
-        reader = completer = node = self.tail
-        while node is not self.head:
-            node = node.previous
-            node.reader = reader
-            node.completer = completer
-            if node.handler is not None and "channel_read" in node.overrides:
+        reader = completer = writer = flusher = end = self.head
+        node = end.previous
+        while node is not end:
+            node.reader, node.completer = reader, completer
+            if "channel_read" in node.overrides:
                 reader = node
-            if node.handler is not None and "channel_read_complete" in node.overrides:
+            if "channel_read_complete" in node.overrides:
                 completer = node
-        writer = flusher = self.head
-        while node is not self.tail:
-            node = node.next
-            node.writer = writer
-            node.flusher = flusher
-            if node.handler is not None and "write" in node.overrides:
+            node = node.previous
+        node = end.next
+        while node is not end:
+            node.writer, node.flusher = writer, flusher
+            if "write" in node.overrides:
                 writer = node
-            if node.handler is not None and "flush" in node.overrides:
+            if "flush" in node.overrides:
                 flusher = node
+            node = node.next
+        end.reader, end.completer, end.writer, end.flusher = reader, completer, writer, flusher

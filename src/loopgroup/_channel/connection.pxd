@@ -3,7 +3,7 @@ cimport cython
 from .._turn.poller cimport Watch
 from .._turn.turn cimport Turn
 from .reader cimport Reader
-from .receiver cimport Receiver
+from .receiver cimport Receiver, flag
 from .tls cimport Tls
 from .writer cimport Writer
 
@@ -20,9 +20,9 @@ cdef class Connection(Watch):
     cdef readonly object input, output, error
     cdef object _close_timer
     cdef public Py_ssize_t low_water, high_water, backlog_limit
-    cdef public bint sends_when_full, allows_truncation, lost_output
-    cdef readonly bint closing, closed, writable
-    cdef bint _is_queued, _is_send_queued, _reports_drain
+    cdef public flag sends_when_full, allows_truncation, lost_output
+    cdef readonly flag closing, closed, writable
+    cdef flag _is_queued, _is_send_queued, _reports_drain
 
     cdef _move(self, event)
     cpdef collect(self, finding)

@@ -1,5 +1,7 @@
 cimport cython
 
+from .._bridge.parking_lot cimport ParkingLot
+
 cdef Py_ssize_t _LIMIT, _OVERHEAD
 
 @cython.final
@@ -13,6 +15,7 @@ cdef Py_ssize_t _weight_of(entry) except -1
 cdef class Inbox:
     cdef list _entries
     cdef Py_ssize_t _first, _weight
+    cdef readonly ParkingLot receivers
     cdef public bint is_full
     cpdef bint is_empty(self) except -1
     cpdef put(self, entry)

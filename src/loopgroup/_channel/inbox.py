@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from .._bridge.parking_lot import ParkingLot
+
 # Reading pauses when this much is waiting, and resumes at half.
 _LIMIT = 256 * 1024
 _OVERHEAD = 64  # Of each message, which bounds a flood of tiny ones too.
@@ -26,7 +28,7 @@ def _weight_of(entry: Any) -> int:
 
 
 class Inbox:
-    __slots__ = ("_entries", "_first", "_weight", "is_full")
+    __slots__ = ("_entries", "_first", "_weight", "is_full", "receivers")
 
     def __init__(self) -> None:
         # Not a deque, which would be the largest part of an idle connection.
@@ -34,6 +36,7 @@ class Inbox:
         self._first = 0  # The places before it are spent.
         self._weight = 0
         self.is_full = False
+        self.receivers = ParkingLot()
 
     def is_empty(self) -> bool:
         return self._first == len(self._entries)

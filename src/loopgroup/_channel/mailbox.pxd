@@ -5,6 +5,7 @@ from .._bridge.waiter cimport Waiter
 from .._turn.turn cimport Turn
 from .connection cimport Connection
 from .inbox cimport Inbox
+from .receiver cimport flag
 
 cdef object get_ident, _WRITING
 cdef Py_ssize_t _LEAST_WEIGHT
@@ -14,18 +15,20 @@ cdef int _fork_count
 cdef class Mailbox:
     cdef cython.pymutex _lock
     cdef readonly Connection connection
-    cdef readonly object owner, serial
+    cdef readonly object owner
+    cdef readonly long long serial
     cdef Turn _turn
     cdef Inbox _inbox
-    cdef ParkingLot _receivers, _senders, _watchers
+    cdef ParkingLot _senders, _watchers
     cdef object _calls, _stream, _close_future, _listeners
     cdef readonly unsigned long thread_id
     cdef Py_ssize_t _posted_weight
-    cdef readonly Py_ssize_t posted_size, drains, refusals
+    cdef readonly Py_ssize_t posted_size, drains
     cdef public Py_ssize_t drained
+    cdef readonly int refusals
     cdef int _forks
-    cdef readonly bint has_stream, is_input_over, is_closed, is_used
-    cdef public bint saw_eof, is_eof_asked, is_draining, is_closing, is_stream_closed
+    cdef readonly flag has_stream, is_input_over, is_closed, is_used
+    cdef public flag saw_eof, is_eof_asked, is_draining, is_closing, is_stream_closed
 
     @cython.locals(caller=cython.ulong)
     cpdef bint is_owner(self) except -1
@@ -41,13 +44,15 @@ cdef class Mailbox:
     cpdef bint is_output_over(self) except -1
     @cython.locals(senders=ParkingLot)
     cpdef wake_senders(self)
-    @cython.locals(is_full=bint)
+    cdef Inbox _open_inbox(self)
+    @cython.locals(is_full=bint, inbox=Inbox)
     cpdef put(self, entry)
-    @cython.locals(waiter=Waiter, must_resume=bint)
+    @cython.locals(inbox=Inbox, waiter=Waiter, must_resume=bint)
     cpdef Waiter enter_receiver(self, Py_ssize_t refusals)
-    @cython.locals(was_full=bint, must_resume=bint)
+    @cython.locals(inbox=Inbox, was_full=bint, must_resume=bint)
     cpdef take(self, Py_ssize_t max_bytes)
     cpdef bint has_messages(self) except -1
+    @cython.locals(inbox=Inbox)
     cpdef end_input(self)
     @cython.locals(watchers=ParkingLot)
     cpdef wake_watchers(self)

@@ -40,7 +40,7 @@ class Mailbox:
 
     __slots__ = (
         *("_calls", "_close_future", "_forks", "_inbox", "_listeners", "_lock", "_posted_weight"),
-        *("_receivers", "_senders", "_stream", "_turn", "_watchers", "connection", "drained"),
+        *("_senders", "_stream", "_turn", "_watchers", "connection", "drained"),
         *("drains", "has_stream", "is_closed", "is_closing", "is_draining", "is_eof_asked"),
         *("is_input_over", "owner", "posted_size", "refusals", "saw_eof", "thread_id"),
         *("is_stream_closed", "is_used", "serial"),
@@ -64,9 +64,8 @@ class Mailbox:
         self.thread_id = get_ident()
         self._calls: deque[Call] | None = None
         self.posted_size = self._posted_weight = 0
-        self._inbox = Inbox()
+        self._inbox: Inbox | None = None  # Like the lots, made when it is first needed.
         self._stream: Any = None
-        self._receivers = ParkingLot()
         self._senders: ParkingLot | None = None
         self._watchers: ParkingLot | None = None  # Of `drained`, `is_draining` and `is_closed`.
         self._close_future: Promise | None = None
@@ -212,83 +211,97 @@ class Mailbox:
                 self.has_stream = True
             return self._stream
 
+    def _open_inbox(self) -> Inbox:
+        with self._lock:
+            if self._inbox is None:
+                self._inbox = Inbox()
+            return self._inbox
+
     def put(self, entry: Any) -> None:
         """On the loop."""
         with self._lock:
-            self._inbox.put(entry)
+            if self._inbox is None:
+                self._inbox = Inbox()
+            inbox = self._inbox
+            inbox.put(entry)
             self.is_used = True
-            is_full = self._inbox.is_full
+            is_full = inbox.is_full
         if is_full:
             self.connection.set_paused(BY_FULL_INBOX, True)
-        if self._receivers.unpark(1, self.thread_id):
+        if inbox.receivers.unpark(1, self.thread_id):
             self.connection.turn.expect_reply()
 
     def enter_receiver(self, refusals: int) -> Waiter | None:
         """Put the calling task in line, unless there is no need for it to wait."""
         self.refuse_if_forked()
-        waiter = None
+        inbox, waiter = self._open_inbox(), None
         with self._lock:
-            if self._inbox.is_empty() and not self.is_input_over and refusals == self.refusals:
-                waiter = self._receivers.enter()
-            must_resume = waiter is not None and self._inbox.is_full
+            if inbox.is_empty() and not self.is_input_over and refusals == self.refusals:
+                waiter = inbox.receivers.enter()
+            must_resume = waiter is not None and inbox.is_full
             if must_resume:
-                self._inbox.is_full = False
+                inbox.is_full = False
         if must_resume:
             self.call(self.update_pause)
         return waiter
 
     def leave_receiver(self, waiter: Waiter) -> None:
-        self._receivers.leave(waiter)
+        self._open_inbox().receivers.leave(waiter)
 
     def take(self, max_bytes: int) -> Any:
         """As Inbox.take(), or NOTHING."""
         with self._lock:
-            if self._inbox.is_empty():
+            inbox = self._inbox
+            if inbox is None or inbox.is_empty():
                 return NOTHING
-            was_full = self._inbox.is_full
-            message = self._inbox.take(max_bytes)
-            must_resume = was_full and not self._inbox.is_full
+            was_full = inbox.is_full
+            message = inbox.take(max_bytes)
+            must_resume = was_full and not inbox.is_full
         if must_resume:
             self.call(self.update_pause)
         return message
 
     def has_messages(self) -> bool:
         with self._lock:
-            return not self._inbox.is_empty()
+            return self._inbox is not None and not self._inbox.is_empty()
 
     def update_pause(self) -> None:
         """On the loop."""
-        self.connection.set_paused(BY_FULL_INBOX, self._inbox.is_full)
+        self.connection.set_paused(BY_FULL_INBOX, self._open_inbox().is_full)
 
     def pause_unless_awaited(self) -> bool:
         """On the loop. Count as full, unless a receiver has had everything and waits for more."""
+        inbox = self._open_inbox()
         with self._lock:
-            if self._inbox.is_empty() and len(self._receivers):
+            if inbox.is_empty() and len(inbox.receivers):
                 return False
-            self._inbox.is_full = True
+            inbox.is_full = True
         self.update_pause()
         return True
 
     def take_raw(self, drop_decoded: bool) -> tuple[bytes, bool]:
         """On the loop. The peer's own bytes, and whether there was anything else."""
+        inbox = self._open_inbox()
         with self._lock:
-            raw = self._inbox.take_raw()
-            has_decoded = not self._inbox.is_empty()
+            raw = inbox.take_raw()
+            has_decoded = not inbox.is_empty()
             if drop_decoded:
-                self._inbox.clear()
+                inbox.clear()
         self.update_pause()
         return raw, has_decoded
 
     def end_input(self) -> None:
         with self._lock:
             self.is_input_over = True
-        self._receivers.unpark_all(self.thread_id if self.is_owner() else 0)
+            inbox = self._inbox
+        if inbox is not None:
+            inbox.receivers.unpark_all(self.thread_id if self.is_owner() else 0)
 
     def note_refusal(self) -> None:
         """On the loop. A receiver may be waiting for the answer to a message that never went."""
         with self._lock:
             self.refusals += 1
-        self._receivers.unpark_all(self.thread_id)
+        self._open_inbox().receivers.unpark_all(self.thread_id)
 
     # ---- Waiting for the rest ----
 

@@ -70,11 +70,7 @@ class Pipeline:
     ) -> ChannelHandler:
         """Add `handler` in the place of another, then remove and return that one."""
         old = self._require("replace", existing)
-        new = self._admit("replace", (handler,), name, replaces=old)[0]
-        self._chain.unlink(old)
-        old.successor = new
-        self._chain.insert(new, old.previous)
-        self._chain.dismiss(old)
+        self._chain.replace(old, self._admit("replace", (handler,), name, replaces=old)[0])
         replaced: ChannelHandler = old.handler
         return replaced
 

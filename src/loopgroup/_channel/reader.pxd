@@ -1,5 +1,6 @@
 cimport cython
 
+from .receiver cimport flag
 from .tls cimport Tls
 
 cdef Py_ssize_t _READ_AHEAD, _TLS_READ_AHEAD
@@ -8,7 +9,7 @@ cdef int _NO_REQUEST, _ASKED, _SERVING
 @cython.final
 cdef class Reader:
     cdef public object records, unread, error
-    cdef public bint is_held_above, has_unused
+    cdef public flag is_held_above, has_unused
     cdef readonly int pauses
     cdef int _request
     cpdef add(self, data, bint is_encrypted)

@@ -1,2 +1,6 @@
+cdef extern from *:
+    # A bool in one byte, since an idle connection has dozens.
+    ctypedef bint flag "signed char"
+
 cdef class Receiver:
     cpdef on_data(self, data)
