@@ -3,13 +3,14 @@ import collections
 import contextlib
 import functools
 import itertools
+import socket
 import subprocess
 
 import anyio
 import pytest
 from anyio.streams.buffered import BufferedByteStream
 from programs import program, running
-from support import BACKSTOP, echo, leaves, serving, until
+from support import BACKSTOP, echo, leaves, parked, serving, until
 
 from loopgroup.testing import ManualClock
 
@@ -194,6 +195,25 @@ async def test_a_connection_that_the_server_closed_is_not_lent(group, kind):
         with pytest.raises(anyio.EndOfStream):
             await first.receive()
         assert await borrow(pool) is not first
+
+
+async def test_nor_is_one_whose_loop_has_yet_to_read_the_eof(group, loop):
+    pairs = [socket.socketpair() for _ in range(2)]
+    streams = [(await loop.register(ours)).stream() for ours, _ in pairs]
+    unused = streams[::-1]
+
+    async def connect():
+        return unused.pop()
+
+    async def close_at_once():
+        pass
+
+    streams[0].aclose = close_at_once  # The real one would wait for the loop.
+    async with group.open_pool(connect) as pool:
+        assert await borrow(pool) is streams[0]
+        with parked(loop), pairs[1][1]:
+            pairs[0][1].close()
+            assert await borrow(pool) is streams[1]
 
 
 async def test_closing_wakes_those_who_wait_and_closes_what_comes_back_later(group, made):

@@ -12,6 +12,7 @@ from programs import program
 from support import BACKSTOP, serving, until
 from tool_support import client_context, dial, in_thread, read_to_eof, server_context
 
+from loopgroup import PeerError
 from loopgroup.codecs import LineDecoder, TextCodec
 
 pytestmark = pytest.mark.anyio
@@ -79,6 +80,15 @@ async def test_plaintext_behind_the_command_never_reaches_the_server(group, inje
                 read_to_eof(tls)
         await until(lambda: not server.statistics().connections)
     assert heard in ([("STARTTLS", False)], [("STARTTLS", False), ("QUIT", True)])
+
+
+async def test_a_client_that_never_says_hello_is_a_peer_error(group):
+    ours, theirs = socket.socketpair()
+    with theirs:
+        channel = await group.register(ours)
+        with pytest.raises(PeerError, match="handshake took more than") as raised:
+            await channel.start_tls(SERVER_TLS, server_side=True, handshake_timeout=0.001)
+    assert isinstance(raised.value, TimeoutError) and not channel.is_open
 
 
 @pytest.mark.parametrize("injected", [b"", b"forged\r\n"])

@@ -9,7 +9,7 @@ import socket
 import stat
 import sys
 from collections.abc import Callable
-from typing import IO
+from typing import IO, Any, Protocol, TypeAlias
 
 from .._checks import require_count
 from .._selectors.portable import send_once
@@ -17,6 +17,16 @@ from .._selectors.portable import send_once
 CHUNK_SIZE = 64 * 1024
 # One call of the kernel's copy, after which other connections get a turn.
 _COPY_LIMIT = 4 * 1024 * 1024
+
+
+class AsyncFile(Protocol):
+    """What `anyio.open_file` and `trio.open_file` give."""
+
+    @property
+    def wrapped(self) -> IO[bytes]: ...
+
+
+BinaryFile: TypeAlias = IO[bytes] | io.BufferedIOBase | AsyncFile
 
 
 class FileRegion:
@@ -27,18 +37,17 @@ class FileRegion:
 
     on_done: Callable[[BaseException | None], None]
 
-    def __init__(self, file: IO[bytes], offset: int, count: int | None) -> None:
-        if isinstance(file, io.TextIOBase) or not hasattr(file, "seek"):
-            raise TypeError(f"expected a file opened in binary mode, with 'rb', not {file!r}")
+    def __init__(self, file: BinaryFile, offset: int, count: int | None) -> None:
         require_count(offset, "offset", least=0)
         if count is not None:
             require_count(count, "count", least=0)
-        file.seek(offset)  # Which refuses a pipe, and a file that is closed.
-        self._file = file
+        self._file = _checked(getattr(file, "wrapped", file))
+        self._file.seek(offset)
         self._offset = offset
         self._left = sys.maxsize if count is None else count
-        self._descriptor = _descriptor_of(file)
-        self.uses_kernel = self._descriptor is not None
+        # Neither of these is read at the file's position, so several loops may send one at once.
+        self._is_on_disk = self.uses_kernel = _is_on_disk(self._file)
+        self._content = self._file.getvalue() if type(self._file) is io.BytesIO else None
         self.sent = 0
         self.is_done = False
         self.failure: BaseException | None = None
@@ -50,8 +59,10 @@ class FileRegion:
         try:
             if self.is_done or not size:
                 pass
-            elif self._descriptor is not None:
-                data = os.pread(self._descriptor, size, position)
+            elif self._is_on_disk:
+                data = os.pread(self._file.fileno(), size, position)
+            elif self._content is not None:
+                data = self._content[position : position + size]
             else:
                 self._file.seek(position)
                 data = bytes(self._file.read(size))
@@ -78,13 +89,13 @@ class FileRegion:
         return count
 
     def _copy(self, sock: socket.socket) -> int:
-        assert self._descriptor is not None
         size, position = min(self._left, _COPY_LIMIT), self._offset + self.sent
         try:
-            count = os.sendfile(sock.fileno(), self._descriptor, position, size)
+            # Asked for each time: if the file has been closed, its number may be another's.
+            count = os.sendfile(sock.fileno(), self._file.fileno(), position, size)
         except (BlockingIOError, InterruptedError):
             return 0
-        except OSError as error:
+        except (OSError, ValueError) as error:
             if isinstance(error, ConnectionError):
                 return -(error.errno or errno.EIO)
             # A read and a send, made apart, will work or else show which side is at fault.
@@ -110,9 +121,20 @@ class FileRegion:
             self._file.seek(self._offset + self.sent)
 
 
-def _descriptor_of(file: IO[bytes]) -> int | None:
+def _checked(file: Any) -> Any:
+    if not hasattr(file, "read") or hasattr(file, "encoding"):
+        raise TypeError(f"expected a file opened in binary mode, with 'rb', not {file!r}")
+    if not hasattr(file, "seek") or (hasattr(file, "seekable") and not file.seekable()):
+        raise io.UnsupportedOperation(
+            f"{file!r} is not seekable, and waiting for its bytes would block the loop: "
+            "read it in a worker thread, and send() each piece"
+        )
+    return file
+
+
+def _is_on_disk(file: IO[bytes]) -> bool:
     # Not any fileno() will do: a gzip file's holds other bytes than read() gives.
     if not isinstance(getattr(file, "raw", file), io.FileIO):
-        return None
+        return False
     file.flush()
-    return file.fileno() if stat.S_ISREG(os.fstat(file.fileno()).st_mode) else None
+    return stat.S_ISREG(os.fstat(file.fileno()).st_mode)

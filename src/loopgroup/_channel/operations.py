@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 import ssl
 from collections.abc import Callable
-from typing import IO, Any
+from typing import Any
 
 import outcome
 
@@ -16,7 +16,7 @@ from .._turn.executor import raise_if_cancelled
 from .._turn.turn import Turn
 from .blame import about, broken_error, closed_error, output_error
 from .core import Core
-from .file_region import FileRegion
+from .file_region import BinaryFile, FileRegion
 from .handshake import shake_hands
 from .mailbox import wait_until
 from .states import Output
@@ -25,6 +25,10 @@ from .timers import suspend_timers
 
 class HandshakeError(PeerError, ssl.SSLError):
     """A client's TLS handshake failed."""
+
+
+class HandshakeTimeoutError(PeerError, TimeoutError):
+    """A client did not finish its TLS handshake in time."""
 
 
 class _Operation:
@@ -198,6 +202,8 @@ async def start_tls(
         elif server_side and isinstance(error, ssl.SSLError):
             cause, error = error, HandshakeError(error.errno, f"the TLS handshake failed: {error}")
             error.__cause__ = cause
+        elif server_side and isinstance(error, TimeoutError):
+            error = HandshakeTimeoutError(*error.args)
         operation.fail(about(mailbox, error))
 
     try:
@@ -208,7 +214,7 @@ async def start_tls(
         raise
 
 
-async def send_file(core: Core, file: IO[bytes], offset: int, count: int | None) -> int:
+async def send_file(core: Core, file: BinaryFile, offset: int, count: int | None) -> int:
     mailbox, region = core.mailbox, FileRegion(file, offset, count)
 
     def withdraw() -> None:

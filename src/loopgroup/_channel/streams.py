@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 from collections.abc import Callable, Coroutine, Mapping
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 from anyio.abc import ObjectStream, SocketStream, UDPSocket
@@ -15,6 +15,7 @@ from . import operations
 from .attributes import attributes_of
 from .blame import broken_error
 from .core import Core
+from .file_region import BinaryFile
 from .inbox import NOTHING
 from .mailbox import wait_until
 from .stream_io import StreamIO
@@ -117,7 +118,7 @@ class ByteStream(_Stream, SocketStream):
         """Wait as `send` would, and raise what it would, without sending."""
         await self._io.send(NOTHING)
 
-    async def send_file(self, file: IO[bytes], offset: int = 0, count: int | None = None) -> int:
+    async def send_file(self, file: BinaryFile, offset: int = 0, count: int | None = None) -> int:
         """Send `count` bytes of a binary file from `offset`, or up to its end. Return how many.
 
         It keeps its place among other writes, and leaves the file after the last byte sent.

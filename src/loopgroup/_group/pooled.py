@@ -9,7 +9,7 @@ from typing import Any
 import anyio
 from anyio.abc import SocketAttribute
 
-from .._channel.channel import channel_under
+from .._channel.channel import Channel, channel_under
 from .._errors import PeerError, logger
 
 # How a dead connection shows, as opposed to a bug.
@@ -38,14 +38,17 @@ def require_closable(connection: object) -> None:
 def has_closed(connection: object) -> bool:
     """As far as can be told without using it."""
     if (channel := channel_under(connection)) is not None:
-        return not channel.is_open or channel.is_input_shutdown
-    if not isinstance(connection, anyio.TypedAttributeProvider):
+        if not channel.is_open or channel.is_input_shutdown:
+            return True
+        connection = channel  # Its loop may not yet have read an EOF that the kernel has.
+    if not isinstance(connection, Channel | anyio.TypedAttributeProvider):
         return False
-    sock = connection.extra(SocketAttribute.raw_socket, None)
-    if sock is None or sock.fileno() < 0:
-        return sock is not None
+    if (sock := connection.extra(SocketAttribute.raw_socket, None)) is None:
+        return False
+    if (descriptor := sock.fileno()) < 0:
+        return True
     poll = select.poll()
-    poll.register(sock, _HUNG_UP)
+    poll.register(descriptor, _HUNG_UP)
     return bool(poll.poll(0))
 
 
