@@ -28,6 +28,7 @@ from support import BACKSTOP, serving, tcp_pair, until
 from tls_support import AUTHORITY, TlsPeer, client_context, server_context
 
 import loopgroup
+from loopgroup.codecs import LineDecoder
 from loopgroup.handlers import IdleStateHandler
 from loopgroup.testing import ManualClock
 
@@ -63,6 +64,19 @@ async def test_a_late_byte_does_not_cost_the_peer_its_reply(loop, roomy):
     assert ours.fileno() == -1 and loop.statistics().channels == 0
     theirs.sendall(b"late")
     assert read_to_eof(theirs) == reply
+
+
+async def test_nor_does_a_bad_frame_cost_it_the_explanation(loop, roomy):
+    class Explain(loopgroup.ChannelHandler):
+        def exception_caught(self, ctx, error):
+            ctx.write_and_flush(b"too long")
+            ctx.fire_exception_caught(error)
+
+    ours, theirs = roomy
+    await loop.register(ours, adding(LineDecoder(16), Explain()))
+    for _ in range(8):
+        theirs.sendall(bytes(len(BIG)))
+    assert read_to_eof(theirs) == b"too long"
 
 
 async def test_a_groups_exit_lets_a_close_finish(make_group, roomy):
@@ -217,6 +231,20 @@ async def test_the_kernels_own_progress_is_not_idleness(make_group, roomy):
         channel.abort()
 
 
+async def test_progress_that_empties_the_kernels_queue_counts_too(make_group, roomy):
+    clock, recorder, (ours, theirs) = ManualClock(), Recorder(), roomy
+    async with make_group(1, clock=clock) as group:
+        channel = await group.register(ours, adding(IdleStateHandler(write=10), recorder))
+        size = reply_size(ours)
+        channel.write_and_flush(REPLY[:size])
+        await channel.drain()
+        for share in (size // 3, size - size // 3):
+            read_exactly(theirs, share)
+            theirs.sendall(b"!")  # Which carries the acknowledgement.
+            await clock.advance(10)
+        assert recorder.given("user_event") == []
+
+
 async def test_our_own_pause_is_not_the_peers_silence(make_group, pair):
     clock, recorder = ManualClock(), Recorder()
     async with make_group(1, clock=clock) as group:
@@ -277,7 +305,8 @@ async def test_a_write_during_a_later_handshake_waits_and_is_delivered(group):
 
 def test_waits_in_a_forked_child_are_refused(loop, ours):
     async def each_wait():
-        for wait in (stream.receive, channel.drain, channel.wait_draining, stream.aclose):
+        waits = (stream.receive, stream.wait_writable, channel.drain, channel.wait_draining)
+        for wait in (*waits, stream.aclose):
             with pytest.raises(loopgroup.LoopClosedError), anyio.fail_after(1):
                 await wait()
         with pytest.raises(loopgroup.LoopClosedError), anyio.fail_after(1):

@@ -8,9 +8,9 @@ from contextvars import Context
 from math import inf
 from typing import Any
 
+from .._channel import closing
 from .._channel.connection import Connection
 from .._channel.outbound import as_bytes
-from .._channel.progress import CLOSE_TIMEOUT
 from .._channel.reader import BY_SENDFILE, BY_SETUP, BY_USER
 from .._channel.receiver import Receiver
 
@@ -62,12 +62,12 @@ class ProtocolAdapter(Receiver):
     def close(self) -> None:
         connection = self._connection
         if not self._is_told_to_pause:
-            return connection.close(inf, self.close_timeout)
+            return closing.close(connection, self.close_timeout)
         # A paused protocol may hold bytes back, and counts on being resumed to write them.
         # Meanwhile input is dropped, or a peer that writes before it reads never would.
         self.is_close_pending = True
         connection.set_paused(BY_USER | BY_SENDFILE, False)
-        connection.give_up_after(inf, self.close_timeout)
+        closing.give_up_after(connection, inf, self.close_timeout)
 
     def on_data(self, data: Any) -> None:
         try:
@@ -134,7 +134,7 @@ class ProtocolAdapter(Receiver):
             self.close()
 
     def on_loop_closing(self) -> None:
-        self._connection.close(inf, CLOSE_TIMEOUT)
+        closing.close(self._connection, closing.CLOSE_TIMEOUT)
 
     def on_closed(self, error: BaseException | None) -> None:
         try:

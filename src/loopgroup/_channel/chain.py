@@ -142,7 +142,7 @@ class Node:
     def pass_write(self, message: Any) -> None:
         chain = self.chain
         if chain.connection.output is not _WRITING:  # Its encoders may be gone.
-            chain.connection.lost_output |= type(message) is not bytes or len(message) > 0
+            chain.connection.dropped_write |= type(message) is not bytes or len(message) > 0
             return
         target = self.writer
         if target is None:
@@ -170,6 +170,7 @@ class Node:
             target.catch_outbound(error)
 
     def pass_close(self) -> None:
+        self.chain.mailbox.run_posted()
         target = self.before("close")
         if target.handler is None:
             self.chain.ends.close_socket()

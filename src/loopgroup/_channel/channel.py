@@ -14,6 +14,7 @@ from .._checks import require_seconds
 from .._hostnames import to_ascii
 from .._turn.executor import EventExecutor, turn_of
 from . import operations
+from .activity import Activity
 from .attributes import attributes_of
 from .blame import require_loop
 from .core import Core
@@ -21,7 +22,6 @@ from .datagram import DatagramConnection
 from .handshake import require_context
 from .mailbox import wait_until
 from .pipeline import Pipeline
-from .progress import Activity
 from .reader import BY_USER
 from .states import Input
 from .streams import CHANNEL, ByteStream, DatagramStream, MessageStream
@@ -83,7 +83,7 @@ class Channel:
     @property
     def pending_bytes(self) -> int:
         """Bytes written, from any thread, that the kernel has not taken."""
-        return self._mailbox.posted_size + self._connection.writer.buffered()
+        return self._mailbox.pending_bytes()
 
     @property
     def is_writable(self) -> bool:

@@ -16,11 +16,10 @@ cdef class Connection(Watch):
     cdef public Receiver receiver
     cdef public Reader reader
     cdef public Writer writer
-    cdef public object local_address, remote_address, activity
+    cdef public object local_address, remote_address, activity, close_timer
     cdef readonly object input, output, error
-    cdef object _close_timer
     cdef public Py_ssize_t low_water, high_water, backlog_limit
-    cdef public flag sends_when_full, allows_truncation, lost_output
+    cdef public flag sends_when_full, allows_truncation, lost_output, dropped_write
     cdef readonly flag closing, closed, writable
     cdef flag _is_queued, _is_send_queued, _reports_drain
 
@@ -57,5 +56,5 @@ cdef class Connection(Watch):
     cpdef follow_up_soon(self)
     cdef _follow_up_send(self)
     cdef _finish_output(self)
-    cdef _end_output(self, event)
-    cdef _finish(self, event)
+    cpdef end_output(self, event)
+    cpdef finish(self, event)

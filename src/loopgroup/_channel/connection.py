@@ -7,22 +7,18 @@ from contextvars import Context
 from math import inf
 from typing import Any
 
-from .._errors import logger
 from .._selectors.contract import READ, RECEIVE, WRITE
 from .._turn.callbacks import new_handle
 from .._turn.poller import Watch, os_error
 from .._turn.turn import Turn
 from . import linger, sockets
+from .activity import Activity
 from .outbound import as_bytes
-from .progress import Activity, CloseTimer
 from .reader import BY_BACKLOG, Reader
 from .receiver import Receiver
 from .states import INPUT_MOVES, OUTPUT_MOVES, Event, Input, Output
 from .tls import truncation_error
 from .writer import SPIN_LIMIT, Writer
-
-# How long a TLS 1.3 client's close waits to hear whether the server accepted it.
-_VERDICT_WAIT = 0.5
 
 _READING, _WRITING, _BROKEN = Input.OPEN, Output.OPEN, Output.BROKEN
 _BYTES_AND_EOF = READ | RECEIVE
@@ -49,10 +45,11 @@ class Connection(Watch):
         self.output: Output = _WRITING
         self.closing = self.closed = False  # Derived from `output`.
         self.writable = True
-        self.lost_output = False
+        self.lost_output = False  # Bytes that it had accepted.
+        self.dropped_write = False  # One came after the output had ended.
         self.error: BaseException | None = None  # Set once, since other threads read it.
         self.activity: Activity | None = None
-        self._close_timer: CloseTimer | None = None
+        self.close_timer: Any = None  # Set by closing.py, and cancelled here.
         self._is_queued = self._is_send_queued = self._reports_drain = False
         turn.connections.add(self)
 
@@ -223,7 +220,7 @@ class Connection(Watch):
         if type(data) is not bytes:
             data = self.coerce(data)
         if self.output is not _WRITING:
-            self.lost_output |= bool(data)
+            self.dropped_write |= bool(data)
             return
         self.writer.write(data)
         if self.writable and self.writer.buffered() > self.high_water:
@@ -321,11 +318,10 @@ class Connection(Watch):
         if self.output is Output.FINISHING and not self.writer.has_unsent():
             self._move(Event.EMPTIED)
             self.writer.send_eof()
-        elif self.output is Output.CLOSING:
-            if self.input is Input.DISCARDING and self.writer.awaits_verdict():
-                self.turn.callbacks.call_later(_VERDICT_WAIT, self._give_up, context=Context())
-            elif not self.writer.has_unsent():
-                self._finish(Event.EMPTIED)
+        elif self.output is Output.CLOSING and not self.writer.has_unsent():
+            awaits_verdict = self.input is Input.DISCARDING and self.writer.awaits_verdict()
+            if not awaits_verdict:
+                self.finish(Event.EMPTIED)
 
     def _fail_output(self, error: BaseException) -> None:
         if not self.closed:
@@ -350,17 +346,9 @@ class Connection(Watch):
 
     def shutdown_output(self) -> None:
         if self.output is _WRITING:
-            self._end_output(Event.SHUTDOWN)
+            self.end_output(Event.SHUTDOWN)
 
-    def close(self, timeout: float, stall_limit: float) -> None:
-        """Close once the flushed bytes have gone; or give up, as give_up_after() says."""
-        if self.writer.tls is not None and not self.writer.tls.is_established:
-            self.abort()
-        elif not self.closing:
-            self._end_output(Event.CLOSE)
-        self.give_up_after(timeout, stall_limit)
-
-    def _end_output(self, event: Event) -> None:
+    def end_output(self, event: Event) -> None:
         self._move(event)
         self.lost_output |= self.writer.end()
         self.send_now()
@@ -369,36 +357,30 @@ class Connection(Watch):
         if not self.closed:
             self.follow_up_soon()
 
-    def give_up_after(self, timeout: float, stall_limit: float) -> None:
-        """Abort after `timeout`, or once the peer has taken nothing for `stall_limit`."""
-        if not self.closed and min(timeout, stall_limit) != inf:
-            if self._close_timer is None:
-                self._close_timer = CloseTimer(self.turn.callbacks, self.writer, self._give_up)
-            self._close_timer.tighten(timeout, stall_limit)
+    def abort(self, error: BaseException | None = None, may_linger: bool = False) -> None:
+        """Close at once, after one more try at what was flushed.
 
-    def _give_up(self, error: TimeoutError | None = None) -> None:
-        if self.output is Output.CLOSING and not self.writer.has_unsent():
-            self._finish(Event.EMPTIED)
-        elif error is not None:
-            logger.info("giving up on the connection to %r: %s", self.remote_address, error)
-            self.abort(error)
+        With `may_linger`, if the kernel took it all, the peer is not reset while it may be reading.
+        """
+        if self.closed:
+            return
+        self.error = self.error or error
+        if may_linger:
+            self._move(Event.CLOSE)
+        self.writer.is_stalled = False
+        self.send_now()
+        is_sent = may_linger and self.output is Output.CLOSING and not self.writer.has_unsent()
+        lingers = is_sent and linger.is_in_flight(self.sock, self.writer.sent_at)
+        self.finish(Event.EMPTIED if lingers else Event.ABORT)
 
-    def abort(self, error: BaseException | None = None) -> None:
-        """Close at once, after one more try at what was flushed."""
-        if not self.closed:
-            self.error = self.error or error
-            self.writer.is_stalled = False
-            self.send_now()
-            self._finish(Event.ABORT)
-
-    def _finish(self, event: Event) -> None:
+    def finish(self, event: Event) -> None:
         self._move(event)
         self.reader.has_unused |= bool(self.reader.take())
         self.lost_output |= self.writer.discard(self.error)
         self.turn.poller.set_interest(self, 0)
-        if self._close_timer is not None:
-            self._close_timer.cancel()
-            self._close_timer = None
+        if self.close_timer is not None:
+            self.close_timer.cancel()
+            self.close_timer = None
         self.turn.callbacks.ready.append(new_handle(self._report_closed, (), Context()))
 
     def _report_closed(self) -> None:
@@ -423,7 +405,7 @@ class Connection(Watch):
 
     def detach(self) -> None:
         """Close, without closing the socket."""
-        self._finish(Event.ABORT)
+        self.finish(Event.ABORT)
         self.fd = -1
 
     # ---- Changing loops ----

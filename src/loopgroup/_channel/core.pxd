@@ -4,8 +4,10 @@ from .chain cimport Chain
 from .connection cimport Connection
 from .inbox cimport Decoded
 from .mailbox cimport Mailbox
-from .receiver cimport Receiver
+from .receiver cimport Receiver, flag
 from .weights cimport size_of
+
+cdef object _WRITING
 
 cdef class Core(Receiver):
     cdef readonly Connection connection
@@ -18,6 +20,7 @@ cdef class Core(Receiver):
     cdef double _close_within
     cdef long long _unkept, _drain
     cdef int _fd
+    cdef flag _was_writable
     cpdef on_data(self, data)
     @cython.locals(unkept=cython.longlong)
     cpdef keep(self, message)

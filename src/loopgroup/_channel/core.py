@@ -8,7 +8,7 @@ from math import inf
 from typing import Any, Protocol
 
 from .._errors import PeerError, logger
-from . import claims, sockets
+from . import claims, closing, sockets
 from .chain import Chain
 from .connection import Connection
 from .events import ServerDraining
@@ -16,7 +16,6 @@ from .file_region import FileRegion
 from .file_writer import FileWriter
 from .inbox import Decoded
 from .mailbox import Mailbox
-from .progress import CLOSE_TIMEOUT
 from .reader import BY_SETUP
 from .receiver import Receiver
 from .refusals import Refusals
@@ -24,6 +23,7 @@ from .states import Input, Output
 from .weights import size_of
 
 _NOTE = "loopgroup: while serving"
+_WRITING = Output.OPEN
 
 
 class Service(Protocol):
@@ -40,7 +40,7 @@ class Core(Receiver):
     __slots__ = (
         *("_close_within", "_drain", "_failure", "_fd", "_file_writer", "_hold_timer", "_unkept"),
         *("chain", "channel", "close_timeout", "connection", "half_closure", "mailbox"),
-        *("refusals", "service"),
+        *("_was_writable", "refusals", "service"),
     )
 
     def __init__(self, connection: Connection) -> None:
@@ -49,7 +49,7 @@ class Core(Receiver):
         self.chain = Chain(self.mailbox, self)
         self.channel: Any = None
         self.service: Service | None = None
-        self.close_timeout = CLOSE_TIMEOUT
+        self.close_timeout = closing.CLOSE_TIMEOUT
         self.half_closure: bool | None = None  # None leaves it to whether there is a stream.
         self.refusals: Refusals | None = None  # Set once, before the mailbox counts one.
         self._fd = connection.fd
@@ -59,6 +59,7 @@ class Core(Receiver):
         self._failure: BaseException | None = None  # The first to pass every handler.
         self._unkept = 0  # Bytes read since a message last passed every handler.
         self._drain = 0  # The latest that has reached the loop.
+        self._was_writable = True  # As the handlers last heard.
 
     def start(self, initializer: Callable[[Any], object] | None) -> None:
         self.connection.receiver = self
@@ -131,6 +132,8 @@ class Core(Receiver):
     def send(self, message: Any) -> None:
         """Write and flush, for a caller who gets any error in place of the handlers."""
         chain = self.chain
+        if self.connection.output is not _WRITING:  # It ended while this was on its way.
+            self.connection.lost_output |= type(message) is not bytes or len(message) > 0
         had_sender, chain.has_sender = chain.has_sender, True
         try:
             chain.tail.pass_write(message)
@@ -163,10 +166,24 @@ class Core(Receiver):
             self._file_writer = FileWriter(self.mailbox, region, self.send)
             connection.report_drain()
 
+    def withdraw_file(self, region: FileRegion) -> None:
+        region.end(None)
+        if region.sent:
+            self.abort(True)
+        elif self._file_writer is not None and self._file_writer.region is region:
+            self._release_file_writer()
+
+    def _release_file_writer(self) -> None:
+        writer, self._file_writer = self._file_writer, None
+        if writer is not None:
+            writer.release()
+
     def on_writability(self) -> None:
-        if self.connection.writable:
+        is_writable = self.connection.writable and not self.mailbox.is_congested
+        was_writable, self._was_writable = self._was_writable, is_writable
+        if is_writable:
             self.mailbox.wake_senders()
-        if self.connection.output is Output.OPEN and not self.chain.is_empty():
+        if is_writable != was_writable and self.connection.output is _WRITING:
             # What a handler writes in answer is its own affair, not a waiting sender's.
             had_sender, self.chain.has_sender = self.chain.has_sender, False
             try:
@@ -191,8 +208,7 @@ class Core(Receiver):
         else:
             self._cut_file_short(writer)
         if writer.region.is_done:
-            self._file_writer = None
-            writer.release()
+            self._release_file_writer()
         self.connection.report_drain()
 
     def _cut_file_short(self, writer: FileWriter) -> None:
@@ -206,6 +222,7 @@ class Core(Receiver):
     # ---- Ending ----
 
     def shutdown_output(self) -> None:
+        self.mailbox.run_posted()
         if self._file_writer is None:
             self.connection.shutdown_output()
         else:
@@ -216,6 +233,7 @@ class Core(Receiver):
         """Through the handlers. `timeout` is absolute, and the default counts from progress."""
         connection = self.connection
         self.mailbox.is_closing = True
+        self.mailbox.run_posted()
         if timeout is not None:
             self._close_within = min(self._close_within, timeout)
         if self._file_writer is not None:
@@ -223,9 +241,9 @@ class Core(Receiver):
         elif not connection.closing:
             self.chain.tail.pass_close()
         if timeout is not None:
-            connection.give_up_after(timeout, inf)
+            closing.give_up_after(connection, timeout, inf)
         elif connection.closing or self._file_writer is not None:
-            connection.give_up_after(inf, self._stall_limit())
+            closing.give_up_after(connection, inf, self._stall_limit())
         elif self._hold_timer is None:  # A handler is holding it back, perhaps to say goodbye.
             self._hold_timer = connection.turn.callbacks.call_later(
                 self.close_timeout, self._end_hold, context=Context()
@@ -233,6 +251,7 @@ class Core(Receiver):
         self.mailbox.wake_senders()
 
     def flush_and_close(self) -> None:
+        self.mailbox.run_posted()
         self.flush()
         self.close(None)
 
@@ -248,9 +267,9 @@ class Core(Receiver):
         self.mailbox.is_closing = True
         if self._file_writer is not None:
             self._file_writer.hold(self.close_socket)
-            self.connection.give_up_after(inf, self._stall_limit())
+            closing.give_up_after(self.connection, inf, self._stall_limit())
         else:
-            self.connection.close(inf, self._stall_limit())
+            closing.close(self.connection, self._stall_limit())
         self.mailbox.wake_senders()
 
     def is_settled(self) -> bool:
@@ -269,6 +288,7 @@ class Core(Receiver):
         self.close_socket()  # Even if a handler held the request back.
 
     def abort(self, reset: bool) -> None:
+        self.mailbox.run_posted()
         if reset and not self.connection.closed:
             sockets.reset_on_close(self.connection.sock)
         self.connection.abort()
@@ -291,7 +311,7 @@ class Core(Receiver):
         """An exception has passed every handler."""
         self._failure = self._failure or error
         self.report(error)
-        self.connection.abort(error)
+        self.connection.abort(error, may_linger=True)
 
     def report(self, error: BaseException) -> None:
         """The one way out for an error that no caller and no handler has taken."""
@@ -314,9 +334,8 @@ class Core(Receiver):
         if self._hold_timer is not None:
             self._hold_timer.cancel()
         if self._file_writer is not None:
-            writer, self._file_writer = self._file_writer, None
-            self._cut_file_short(writer)
-            writer.release()
+            self._cut_file_short(self._file_writer)
+            self._release_file_writer()
         claims.release(self._fd, connection.sock)
         connection.reader.has_unused |= self.mailbox.has_messages()
         connection.release_socket()

@@ -51,6 +51,11 @@ def close_socket(
         sockets.close_quietly(sock)
 
 
+def is_in_flight(sock: socket.socket, sent_at: float) -> bool:
+    """Whether the peer may have yet to read the last bytes."""
+    return monotonic() - sent_at < _JUST_SENT or sockets.unacknowledged(sock) > 0
+
+
 def _close_gracefully(turn: Turn, sock: socket.socket, sent_at: float, is_heard: bool) -> None:
     data = receive_once(sock, sockets.DISCARD_SIZE)
     if data is not None and (not data or isinstance(data, int)):

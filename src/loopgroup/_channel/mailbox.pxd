@@ -22,12 +22,13 @@ cdef class Mailbox:
     cdef ParkingLot _senders, _watchers
     cdef object _calls, _stream, _close_future, _listeners
     cdef readonly unsigned long thread_id
-    cdef Py_ssize_t _posted_weight
-    cdef readonly Py_ssize_t posted_size, drains
+    cdef tuple _running
+    cdef Py_ssize_t _posted_size, _posted_weight, _buffered_before
+    cdef readonly Py_ssize_t drains
     cdef public Py_ssize_t drained
     cdef readonly int refusals
     cdef int _forks
-    cdef readonly flag has_stream, is_input_over, is_closed, is_used
+    cdef readonly flag has_stream, is_input_over, is_closed, is_used, is_congested
     cdef public flag saw_eof, is_eof_asked, is_draining, is_closing, is_stream_closed
 
     @cython.locals(caller=cython.ulong)
@@ -35,11 +36,15 @@ cdef class Mailbox:
     cpdef refuse_if_forked(self)
     cpdef bint post(self, fn, tuple args, Py_ssize_t size=*) except -1
     cpdef Turn enqueue(self, tuple call)
-    @cython.locals(size=Py_ssize_t)
+    @cython.locals(size=Py_ssize_t, call=tuple)
     cpdef run_next(self)
+    cpdef run_posted(self)
     cpdef count_held(self, Py_ssize_t size, int sign)
     cdef _count(self, Py_ssize_t size, int sign)
+    @cython.locals(has_room=bint)
+    cdef _follow_congestion(self)
     cpdef Py_ssize_t backlog(self) except -1
+    cdef Py_ssize_t _backlog(self) except -1
     cpdef bint is_writable(self) except -1
     cpdef bint is_output_over(self) except -1
     @cython.locals(senders=ParkingLot)

@@ -23,6 +23,7 @@ from .states import Output
 # A function, its arguments, and the size of the message among them, or -1. With no function,
 # it is a broadcast, which all its members share, and the arguments are the message.
 Call: TypeAlias = tuple[Callable[..., object] | None, Any, int]
+STEP = -2  # In place of a size: an operation's step, which may not run inside another call.
 
 # What a message on its way from another thread counts for at least.
 _LEAST_WEIGHT = 256
@@ -42,8 +43,8 @@ class Mailbox:
         *("_calls", "_close_future", "_forks", "_inbox", "_listeners", "_lock", "_posted_weight"),
         *("_senders", "_stream", "_turn", "_watchers", "connection", "drained"),
         *("drains", "has_stream", "is_closed", "is_closing", "is_draining", "is_eof_asked"),
-        *("is_input_over", "owner", "posted_size", "refusals", "saw_eof", "thread_id"),
-        *("is_stream_closed", "is_used", "serial"),
+        *("is_input_over", "owner", "_posted_size", "refusals", "saw_eof", "thread_id"),
+        *("is_stream_closed", "is_used", "serial", "is_congested", "_running", "_buffered_before"),
     )
 
     _lock: Lock
@@ -63,7 +64,10 @@ class Mailbox:
         # thread can tell, without the lock, whether it is the owner.
         self.thread_id = get_ident()
         self._calls: deque[Call] | None = None
-        self.posted_size = self._posted_weight = 0
+        self._running: Call | None = None  # Only the loop sets it.
+        self._posted_size = self._posted_weight = self._buffered_before = 0
+        # Messages on their way took the backlog past the high water mark. Only the loop clears it.
+        self.is_congested = False
         self._inbox: Inbox | None = None  # Like the lots, made when it is first needed.
         self._stream: Any = None
         self._senders: ParkingLot | None = None
@@ -119,9 +123,9 @@ class Mailbox:
         with self._lock:
             if turn is not self._turn:
                 return False
-            self.connection.lost_output |= self.posted_size > 0
+            self.connection.lost_output |= self._posted_size > 0
             dropped, self._calls = self._calls, None
-            self.posted_size = self._posted_weight = 0
+            self._posted_size = self._posted_weight = 0
         del dropped  # Only now, since it may run a finalizer.
         return True
 
@@ -131,28 +135,57 @@ class Mailbox:
         with self._lock:
             if self._calls is None:
                 return
-            fn, args, size = self._calls.popleft()
+            self._running = call = self._calls.popleft()
+            self._buffered_before = self.connection.writer.buffered()
             if not self._calls:
                 self._calls = None
+        fn, args, size = call
         try:
             if fn is None:
                 self.owner.write_and_flush(args)
             else:
                 fn(*args)
         finally:
-            if size >= 0:
-                self.count_held(size, -1)  # Last, so that the bytes are never counted nowhere.
+            with self._lock:
+                if self._running is call:  # Or else it moved the channel, which is busy there.
+                    self._running = None
+                self._count(size, -1)  # Last, so that the bytes are never counted nowhere.
+            if size >= 0 and self.is_congested:
+                self._follow_congestion()
+
+    def run_posted(self) -> None:
+        """On the loop, before a call that must not overtake what other threads have written."""
+        # Read without the lock: a post that came before this call is seen all the same.
+        if self._calls is None or self._running is not None or self.owner.chain.has_sender:
+            return
+        with self._lock:
+            sizes = [call[2] for call in self._calls or ()]
+        for size in sizes:
+            if size == STEP:
+                break
+            self.run_next()  # Its reminder will run a later call, or none.
 
     def count_held(self, size: int, sign: int) -> None:
         """Count a message that has been written and has not reached the connection, or stop."""
         with self._lock:
             self._count(size, sign)
-        self.wake_senders()
+        if self.is_congested:
+            self._follow_congestion()
 
     def _count(self, size: int, sign: int) -> None:
         if size >= 0:
-            self.posted_size += sign * size
+            self._posted_size += sign * size
             self._posted_weight += sign * max(size, _LEAST_WEIGHT)
+            if sign > 0 and self._backlog() > self.connection.high_water:
+                self.is_congested = True
+
+    def _follow_congestion(self) -> None:
+        self.owner.on_writability()  # First, or whoever saw it full might never hear of room.
+        with self._lock:
+            has_room = not self._posted_weight or self._backlog() <= self.connection.low_water
+            self.is_congested = not has_room
+        if has_room:
+            self.owner.on_writability()
 
     def leave_for(self, turn: Turn) -> None:
         self.thread_id = 0
@@ -173,13 +206,23 @@ class Mailbox:
 
     def backlog(self) -> int:
         """About how much memory the unsent messages take."""
-        return self._posted_weight + self.connection.writer.buffered()
+        with self._lock:
+            return self._backlog()
+
+    def _backlog(self) -> int:
+        if self._running is None:
+            return self._posted_weight + self.connection.writer.buffered()
+        return self._posted_weight + self._buffered_before  # Or its message would count twice.
+
+    def pending_bytes(self) -> int:
+        with self._lock:
+            if self._running is None or not self.is_owner():
+                return self._backlog() - self._posted_weight + self._posted_size
+            return self._posted_size - max(self._running[2], 0) + self.connection.writer.buffered()
 
     def is_writable(self) -> bool:
         connection = self.connection
-        if not connection.writable or connection.output is not _WRITING:
-            return False
-        return not self._posted_weight or self.backlog() <= connection.high_water
+        return connection.writable and connection.output is _WRITING and not self.is_congested
 
     def is_output_over(self) -> bool:
         return self.is_closing or self.is_eof_asked or self.connection.output is not _WRITING

@@ -18,7 +18,7 @@ from .blame import about, broken_error, closed_error, output_error
 from .core import Core
 from .file_region import BinaryFile, FileRegion
 from .handshake import shake_hands
-from .mailbox import wait_until
+from .mailbox import STEP, wait_until
 from .states import Output
 from .timers import suspend_timers
 
@@ -76,7 +76,10 @@ class _Operation:
     ) -> Any:
         await raise_if_cancelled()
         mailbox = self._mailbox
-        if not (mailbox.call(self._run, step) if at_once else mailbox.post(self._run, (step,))):
+        if at_once and mailbox.is_owner():
+            mailbox.run_posted()
+            self._run(step)
+        elif not mailbox.post(self._run, (step,), STEP):
             raise closed_error(mailbox)
         return await wait_for(self, self._waiter, discard=discard)
 
@@ -88,16 +91,23 @@ def _require_open(core: Core) -> None:
         raise RuntimeError("this channel is in a TLS handshake: wait for start_tls() first")
 
 
-async def drain(core: Core) -> None:
+async def wait_drained(core: Core) -> None:
     mailbox = core.mailbox
-    mailbox.call(core.flush)
     number = mailbox.next_drain()
     if mailbox.post(core.drain, (number,)):
         await wait_until(mailbox.watchers(), lambda: mailbox.drained >= number)
+
+
+async def drain(core: Core) -> None:
+    mailbox, connection = core.mailbox, core.connection
+    if mailbox.is_owner():
+        mailbox.run_posted()
+    mailbox.call(core.flush)
+    await wait_drained(core)
     await checkpoint()
     if mailbox.refusals and core.refusals is not None:
         core.refusals.raise_for_caller(or_for_ended=True)
-    if core.connection.lost_output:
+    if connection.lost_output or connection.dropped_write:
         raise output_error(mailbox)
 
 
@@ -152,7 +162,7 @@ async def _release(core: Core) -> tuple[socket.socket, bytes] | None:
         if connection.writer.tls is not None:
             raise RuntimeError("a TLS channel cannot be detached: its keys cannot leave with it")
         core.flush()
-        if connection.lost_output:
+        if connection.lost_output or connection.dropped_write:
             raise output_error(mailbox)
         _require_open(core)
         if mailbox.backlog() or connection.writer.has_unsent() or core.is_sending_file():
@@ -217,11 +227,6 @@ async def start_tls(
 async def send_file(core: Core, file: BinaryFile, offset: int, count: int | None) -> int:
     mailbox, region = core.mailbox, FileRegion(file, offset, count)
 
-    def withdraw() -> None:
-        region.end(None)
-        if region.sent:
-            core.abort(True)
-
     def finish(error: BaseException | None) -> None:
         if error is None:
             operation.succeed(region.sent)
@@ -230,7 +235,7 @@ async def send_file(core: Core, file: BinaryFile, offset: int, count: int | None
         else:
             operation.fail(broken_error(mailbox, error))
 
-    operation = _Operation(core, withdraw)
+    operation = _Operation(core, lambda: core.withdraw_file(region))
     region.on_done = finish
     try:
         sent: int = await operation.perform(lambda: core.send_file(region), at_once=True)

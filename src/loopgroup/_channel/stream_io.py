@@ -78,14 +78,18 @@ class StreamIO:
         has_waited = False
         try:
             await checkpoint()
+            if mailbox.is_owner():
+                mailbox.run_posted()
             if mailbox.is_output_over() or not mailbox.is_writable():
                 has_waited = True
                 await _wait_for_room(self, self._core)
             if mailbox.refusals:
                 self.raise_refusal(True)
             if item is NOTHING:
-                pass
+                mailbox.refuse_if_forked()
             elif mailbox.is_owner():
+                if has_waited:
+                    mailbox.run_posted()
                 self._core.send(item)
             else:
                 args = (snapshot(item), current_sender())

@@ -53,6 +53,8 @@ class _Stream:
         if self._core.mailbox.is_stream_closed:
             raise anyio.ClosedResourceError("this stream was closed")
         self._io.raise_refusal(True)
+        if self._core.mailbox.is_owner():
+            self._core.mailbox.run_posted()
         self.channel.flush()
         self.channel.shutdown_output()
 
@@ -76,12 +78,12 @@ class _Stream:
             with anyio.move_on_after(_ABORT_GRACE, shield=True):
                 await wait_until(watchers, lambda: mailbox.is_closed)
             raise
+        if mailbox.backlog():  # Sends that the close overtook, which the loop has yet to drop.
+            await operations.wait_drained(core)
         if mailbox.refusals and core.refusals is not None:
             for refusal in core.refusals.take_all():
                 raise refusal
-        # In this order, since a write that is still on its way goes from the one to the other.
-        has_lost = mailbox.posted_size > 0 or core.connection.lost_output
-        if has_lost and not self._io.told_of_loss:
+        if core.connection.lost_output and not self._io.told_of_loss:
             self._io.told_of_loss = True
             text = "the connection ended with bytes still unsent"
             raise broken_error(mailbox, core.connection.error, text)

@@ -6,11 +6,10 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextvars import Context
-from math import inf
 
 from .._aio.private import AsyncioLoop
+from .._channel.closing import CLOSE_TIMEOUT, close
 from .._channel.linger import linger_before_exit, stop_lingering
-from .._channel.progress import CLOSE_TIMEOUT
 from .._errors import logger
 from .._turn.job import Job
 
@@ -118,7 +117,7 @@ class Teardown:
                 else:
                     connection.receiver.on_loop_closing()
                     if not connection.closing:
-                        connection.close(inf, CLOSE_TIMEOUT)
+                        close(connection, CLOSE_TIMEOUT)
 
             def changed(closing: list[object] = closing, aborting: bool = aborting) -> bool:
                 while closing and closing[-1] not in connections:
