@@ -76,6 +76,26 @@ async def test_an_abort_ends_sendfile_and_start_tls(file, contexts):
                 await operation
 
 
+@pytest.mark.parametrize("high", [1 << 16, 1 << 30], ids=["paused", "unpaused"])
+@pytest.mark.parametrize("first", ["start_tls", "close"])
+async def test_a_start_tls_that_a_close_cuts_short_costs_no_earlier_write(contexts, first, high):
+    aio = asyncio.get_running_loop()
+    async with connected(pair=narrow_pair) as (transport, protocol, theirs):
+        transport.set_write_buffer_limits(high)
+        transport.write(BULK)
+        if first == "close":
+            transport.close()
+        securing = aio.create_task(
+            aio.start_tls(transport, protocol, contexts[0], server_side=True)
+        )
+        await asyncio.sleep(0)
+        assert securing.done() == (first == "close")
+        transport.close()
+        assert await asyncio.to_thread(read_to_eof, theirs) == BULK
+        with pytest.raises(ConnectionError):
+            await securing
+
+
 @contextlib.asynccontextmanager
 async def tls_pair(contexts, layers=1, factory=Recorder):
     aio = asyncio.get_running_loop()

@@ -103,6 +103,8 @@ class SocketTransport(asyncio.Transport):
                 is_cut_off = isinstance(error, ssl.SSLEOFError)
                 waiter.set_exception(ConnectionResetError(*error.args[1:]) if is_cut_off else error)
 
+        if self._adapter.is_close_pending:
+            raise BrokenPipeError("TLS cannot begin once the transport is closing")
         late = f"SSL handshake is taking longer than {timeout} seconds: aborting the connection"
         tls = shake_hands(
             self._connection,

@@ -9,6 +9,7 @@ from .._errors import logger
 from .._turn.callbacks import TimerHandle
 from .connection import Connection
 from .states import Event, Output
+from .tls import Tls
 
 CLOSE_TIMEOUT = 10.0
 # How long a TLS 1.3 client's close waits to hear whether the server accepted it.
@@ -21,11 +22,20 @@ def close(connection: Connection, stall_limit: float) -> None:
     """Close once the flushed bytes have gone; or give up, as give_up_after() says."""
     tls = connection.writer.tls
     if tls is not None and not tls.is_established:
-        connection.abort()
+        _close_in_handshake(connection, tls)
     elif not connection.closing:
         connection.end_output(Event.CLOSE)
         _limit_wait_for_verdict(connection)
     give_up_after(connection, inf, stall_limit)
+
+
+def _close_in_handshake(connection: Connection, tls: Tls) -> None:
+    """What was written before it began can still be delivered, unless later writes wait for it."""
+    if tls.held is not None or connection.closing or not connection.writer.outbound.has_flushed():
+        return connection.abort()
+    connection.writer.tls = tls.below
+    connection.end_output(Event.CLOSE)
+    tls.report_ready(None, is_closed=True)
 
 
 def give_up_after(connection: Connection, timeout: float, stall_limit: float) -> None:
