@@ -11,6 +11,7 @@ import trio
 from support import BACKSTOP
 from tool_support import BLOCK, digest, read_to_eof, settle
 
+from loopgroup import ChannelHandler
 from loopgroup.codecs import TextCodec
 
 pytestmark = pytest.mark.anyio
@@ -42,6 +43,28 @@ async def test_async_files_and_ranges_past_the_end(channel_and_peer, path, host)
         assert await stream.send_file(file, len(BLOCK) - 3, 99) == 3
         assert await stream.send_file(file, len(BLOCK) + 1) == 0
     assert read_to_eof(peer) == BLOCK[1:3] + BLOCK[-3:]
+
+
+class Pong(ChannelHandler):
+    def channel_read(self, ctx, message):
+        ctx.write_and_flush(b"pong")
+
+
+async def test_a_handlers_answer_and_other_messages_wait_behind_it(channel_and_peer, loop, path):
+    channel, peer = channel_and_peer
+    messages = channel.messages()
+    await loop.run(lambda: channel.pipeline.add_last(Pong()))
+    with path.open("rb") as file, peer.makefile("rb") as reader:
+        sending = loop.submit(messages.send_file, file)
+        first = peer.recv(1)
+        peer.sendall(b"ping")
+        settle(loop)
+        later = [loop.submit(messages.send_file, io.BytesIO(b"file"))]
+        later.append(loop.submit(messages.send, b"last"))
+        settle(loop)
+        assert digest(first + reader.read(len(BLOCK) - 1)) == digest(BLOCK)
+        assert reader.read(12) == b"pongfilelast"
+        assert [await each for each in (sending, *later)] == [len(BLOCK), 4, None]
 
 
 async def test_pipes_and_text_are_refused_and_nothing_is_lost(channel_and_peer):

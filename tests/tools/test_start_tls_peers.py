@@ -3,6 +3,7 @@
 import contextlib
 import smtplib
 import socket
+import ssl
 import subprocess
 
 import anyio
@@ -10,10 +11,10 @@ import pytest
 from anyio.streams.tls import TLSAttribute
 from programs import program
 from support import BACKSTOP, serving, until
-from tool_support import client_context, dial, in_thread, read_to_eof, server_context
+from tool_support import client_context, dial, in_thread, read_to_eof, server_context, settle
 
 from loopgroup import PeerError
-from loopgroup.codecs import LineDecoder, TextCodec
+from loopgroup.codecs import LengthFieldDecoder, LineDecoder, TextCodec
 
 pytestmark = pytest.mark.anyio
 
@@ -80,6 +81,30 @@ async def test_plaintext_behind_the_command_never_reaches_the_server(group, inje
                 read_to_eof(tls)
         await until(lambda: not server.statistics().connections)
     assert heard in ([("STARTTLS", False)], [("STARTTLS", False), ("QUIT", True)])
+
+
+@pytest.mark.parametrize("cut", range(1, 7))
+async def test_the_first_bytes_of_a_hello_are_not_taken_for_a_length(loop, cut):
+    def initializer(channel):
+        channel.pipeline.add_last(LengthFieldDecoder(99, width=2, strip=2))
+        channel.messages()
+
+    hello = ssl.MemoryBIO()
+    client = client_context().wrap_bio(ssl.MemoryBIO(), hello, server_hostname="127.0.0.1")
+    with pytest.raises(ssl.SSLWantReadError):
+        client.do_handshake()
+    ours, theirs = socket.socketpair()
+    with theirs:
+        channel = await loop.register(ours, initializer)
+        theirs.settimeout(BACKSTOP)
+        theirs.sendall(b"\0\3TLS" + hello.read(cut))
+        assert await channel.messages().receive() == b"TLS"
+        starting = loop.submit(channel.start_tls, SERVER_TLS, server_side=True)
+        settle(loop)
+        theirs.sendall(hello.read())
+        assert theirs.recv(2) == b"\x16\3"  # The server's own hello.
+    with pytest.raises(OSError):  # Since the client leaves it at that.
+        await starting
 
 
 async def test_a_client_that_never_says_hello_is_a_peer_error(group):

@@ -24,6 +24,7 @@ cdef class Node:
     cpdef pass_read(self, message)
     cpdef read(self, message)
     cpdef pass_read_complete(self)
+    cpdef write(self, message)
     cpdef pass_write(self, message)
     cpdef pass_flush(self)
     cpdef pass_close(self)
@@ -37,7 +38,7 @@ cdef class Chain:
     cdef readonly object ends
     cdef readonly Node head, tail
     cdef tuple deferred
-    cdef public object raw
+    cdef public object file_writer, raw
     cdef public flag has_sender
     cdef readonly flag is_finished
     cpdef bint is_empty(self) except -1

@@ -6,6 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from . import claims
 from .connection import Connection
+from .file_writer import FileWriter
 from .mailbox import Mailbox
 from .states import Output
 
@@ -139,6 +140,18 @@ class Node:
             except BaseException as error:
                 target.catch(error)
 
+    def write(self, message: Any) -> None:
+        """The handler's own. It waits behind a file, unless it may be a part of that file."""
+        file_writer = self.chain.file_writer
+        if file_writer is None or "write" in self.overrides:
+            self.pass_write(message)
+        else:
+            file_writer.hold_write(self._write_late, message)
+
+    def _write_late(self, message: Any) -> None:
+        self.write(message)
+        self.pass_flush()  # The handler's own flush has gone ahead.
+
     def pass_write(self, message: Any) -> None:
         chain = self.chain
         if chain.connection.output is not _WRITING:  # Its encoders may be gone.
@@ -183,7 +196,7 @@ class Node:
             connection.reader.has_unused = True
             return False
         has_credit, self.has_credit = self.has_credit, False
-        is_hello = len(upcoming) > 5 and upcoming[0] == 0x16 and chain.holds_hello(upcoming)
+        is_hello = len(upcoming) > 1 and upcoming[0] == 0x16 and chain.holds_hello(upcoming)
         if not is_hello and (has_credit or connection.reader.claim()):
             return True
         if self not in chain.deferred:
@@ -195,7 +208,7 @@ class Node:
 class Chain:
     __slots__ = (
         *("connection", "deferred", "ends", "has_sender", "head", "is_finished", "mailbox"),
-        *("raw", "tail"),
+        *("file_writer", "raw", "tail"),
     )
 
     def __init__(self, mailbox: Mailbox, ends: Ends) -> None:
@@ -204,6 +217,7 @@ class Chain:
         self.ends = ends
         self.deferred: tuple[Node, ...] = ()  # Those that hold input back, the furthest first.
         self.raw: Any = None  # The peer's own bytes, while they are on their way through.
+        self.file_writer: FileWriter | None = None  # While a file passes through the handlers.
         self.has_sender = False  # A failure to write is raised, since someone awaits it.
         self.is_finished = False
         self.head = self.tail = Node(self, None, None, _EVERYTHING)
@@ -233,7 +247,8 @@ class Chain:
 
         The stream's task may be about to call start_tls(), and a decoder would tear it apart.
         """
-        is_hello = upcoming[1] == 3 and upcoming[2] <= 4 and upcoming[5] == 1
+        start = bytes(upcoming[:6])  # As much as has come.
+        is_hello = start[1] == 3 and start[2:3] <= b"\4" and start[5:] in (b"", b"\1")
         mailbox = self.mailbox
         return (
             is_hello and mailbox.has_stream and mailbox.is_used and mailbox.pause_unless_awaited()

@@ -79,7 +79,7 @@ class HandlerContext:
 
     def write(self, message: Any) -> None:
         if self._mailbox.is_owner():
-            self._node.pass_write(message)
+            self._node.write(message)
         else:
             self._mailbox.post(self.write, (snapshot(message),), size_of(message, 0))
 
@@ -91,7 +91,7 @@ class HandlerContext:
 
     def write_and_flush(self, message: Any) -> None:
         if self._mailbox.is_owner():
-            self._node.pass_write(message)
+            self._node.write(message)
             self._node.pass_flush()
         else:
             self._mailbox.post(self.write_and_flush, (snapshot(message),), size_of(message, 0))

@@ -16,7 +16,7 @@ cdef class Core(Receiver):
     cdef public object channel, service, half_closure
     cdef readonly object refusals
     cdef public double close_timeout
-    cdef object _file_writer, _hold_timer, _failure
+    cdef object _hold_timer, _failure
     cdef double _close_within
     cdef long long _unkept, _drain
     cdef int _fd
@@ -27,5 +27,6 @@ cdef class Core(Receiver):
     cpdef write(self, message)
     cpdef flush(self)
     cpdef write_and_flush(self, message)
-    @cython.locals(had_sender=bint)
     cpdef send(self, message)
+    @cython.locals(had_sender=bint)
+    cpdef _send_now(self, message)

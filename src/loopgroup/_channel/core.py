@@ -18,7 +18,7 @@ from .inbox import Decoded
 from .mailbox import Mailbox
 from .reader import BY_SETUP
 from .receiver import Receiver
-from .refusals import Refusals
+from .refusals import Refusals, current_sender
 from .states import Input, Output
 from .weights import size_of
 
@@ -38,7 +38,7 @@ class Core(Receiver):
     """The channel's loop only. Other threads come through `mailbox`, or read `close_timeout`."""
 
     __slots__ = (
-        *("_close_within", "_drain", "_failure", "_fd", "_file_writer", "_hold_timer", "_unkept"),
+        *("_close_within", "_drain", "_failure", "_fd", "_hold_timer", "_unkept"),
         *("chain", "channel", "close_timeout", "connection", "half_closure", "mailbox"),
         *("_was_writable", "refusals", "service"),
     )
@@ -53,7 +53,6 @@ class Core(Receiver):
         self.half_closure: bool | None = None  # None leaves it to whether there is a stream.
         self.refusals: Refusals | None = None  # Set once, before the mailbox counts one.
         self._fd = connection.fd
-        self._file_writer: FileWriter | None = None
         self._close_within = inf
         self._hold_timer: Any = None
         self._failure: BaseException | None = None  # The first to pass every handler.
@@ -114,23 +113,29 @@ class Core(Receiver):
     # ---- Output ----
 
     def write(self, message: Any) -> None:
-        if self._file_writer is None:
+        if self.chain.file_writer is None:
             self.chain.tail.pass_write(message)
         else:
-            self._file_writer.hold_write(self.write, message)
+            self.chain.file_writer.hold_write(self.write, message)
 
     def flush(self) -> None:
-        if self._file_writer is None:
+        if self.chain.file_writer is None:
             self.chain.tail.pass_flush()
         else:
-            self._file_writer.hold(self.flush)
+            self.chain.file_writer.hold(self.flush)
 
     def write_and_flush(self, message: Any) -> None:
         self.write(message)
         self.flush()
 
     def send(self, message: Any) -> None:
-        """Write and flush, for a caller who gets any error in place of the handlers."""
+        """Write and flush, for a task that gets any error in place of the handlers."""
+        if self.chain.file_writer is None:
+            self._send_now(message)
+        else:
+            self.send_for(message, current_sender())
+
+    def _send_now(self, message: Any) -> None:
         chain = self.chain
         if self.connection.output is not _WRITING:  # It ended while this was on its way.
             self.connection.lost_output |= type(message) is not bytes or len(message) > 0
@@ -142,9 +147,11 @@ class Core(Receiver):
         chain.tail.pass_flush()
 
     def send_for(self, message: Any, sender: Any) -> None:
-        """The same for a caller on another thread, who has not waited."""
+        """The same for a task that has not waited: it is on another thread, or behind a file."""
+        if self.chain.file_writer is not None:
+            return self.chain.file_writer.hold_write(self.send_for, message, sender)
         try:
-            self.send(message)
+            self._send_now(message)
         except Exception as error:
             self.refusals = self.refusals or Refusals()
             if self.refusals.add(sender, error):
@@ -154,8 +161,8 @@ class Core(Receiver):
 
     def send_file(self, region: FileRegion) -> None:
         connection = self.connection
-        if self._file_writer is not None:
-            return self._file_writer.hold(self.send_file, region)
+        if self.chain.file_writer is not None:
+            return self.chain.file_writer.hold(self.send_file, region)
         self.chain.tail.pass_flush()
         if connection.output is not Output.OPEN:
             region.end(connection.error or ConnectionAbortedError("the output was closed"))
@@ -163,18 +170,18 @@ class Core(Receiver):
             connection.writer.add_region(region)
             connection.follow_up_soon()
         else:
-            self._file_writer = FileWriter(self.mailbox, region, self.send)
+            self.chain.file_writer = FileWriter(self.mailbox, region, self._send_now)
             connection.report_drain()
 
     def withdraw_file(self, region: FileRegion) -> None:
         region.end(None)
         if region.sent:
             self.abort(True)
-        elif self._file_writer is not None and self._file_writer.region is region:
+        elif self.chain.file_writer is not None and self.chain.file_writer.region is region:
             self._release_file_writer()
 
     def _release_file_writer(self) -> None:
-        writer, self._file_writer = self._file_writer, None
+        writer, self.chain.file_writer = self.chain.file_writer, None
         if writer is not None:
             writer.release()
 
@@ -199,7 +206,7 @@ class Core(Receiver):
             self.connection.report_drain()
 
     def on_drained(self) -> None:
-        writer = self._file_writer
+        writer = self.chain.file_writer
         if writer is None:
             self.mailbox.drained = self._drain
             return self.mailbox.wake_watchers()
@@ -223,10 +230,10 @@ class Core(Receiver):
 
     def shutdown_output(self) -> None:
         self.mailbox.run_posted()
-        if self._file_writer is None:
+        if self.chain.file_writer is None:
             self.connection.shutdown_output()
         else:
-            self._file_writer.hold(self.shutdown_output)
+            self.chain.file_writer.hold(self.shutdown_output)
         self.mailbox.wake_senders()
 
     def close(self, timeout: float | None) -> None:
@@ -236,13 +243,13 @@ class Core(Receiver):
         self.mailbox.run_posted()
         if timeout is not None:
             self._close_within = min(self._close_within, timeout)
-        if self._file_writer is not None:
-            self._file_writer.hold(self.close, timeout)
+        if self.chain.file_writer is not None:
+            self.chain.file_writer.hold(self.close, timeout)
         elif not connection.closing:
             self.chain.tail.pass_close()
         if timeout is not None:
             closing.give_up_after(connection, timeout, inf)
-        elif connection.closing or self._file_writer is not None:
+        elif connection.closing or self.chain.file_writer is not None:
             closing.give_up_after(connection, inf, self._stall_limit())
         elif self._hold_timer is None:  # A handler is holding it back, perhaps to say goodbye.
             self._hold_timer = connection.turn.callbacks.call_later(
@@ -265,8 +272,8 @@ class Core(Receiver):
 
     def close_socket(self) -> None:
         self.mailbox.is_closing = True
-        if self._file_writer is not None:
-            self._file_writer.hold(self.close_socket)
+        if self.chain.file_writer is not None:
+            self.chain.file_writer.hold(self.close_socket)
             closing.give_up_after(self.connection, inf, self._stall_limit())
         else:
             closing.close(self.connection, self._stall_limit())
@@ -278,7 +285,7 @@ class Core(Receiver):
         return tls is None or tls.on_ready is None
 
     def is_sending_file(self) -> bool:
-        return self._file_writer is not None
+        return self.chain.file_writer is not None
 
     def is_ending(self) -> bool:
         return self.connection.closing or self.mailbox.is_closing
@@ -333,8 +340,8 @@ class Core(Receiver):
         connection, chain = self.connection, self.chain
         if self._hold_timer is not None:
             self._hold_timer.cancel()
-        if self._file_writer is not None:
-            self._cut_file_short(self._file_writer)
+        if self.chain.file_writer is not None:
+            self._cut_file_short(self.chain.file_writer)
             self._release_file_writer()
         claims.release(self._fd, connection.sock)
         connection.reader.has_unused |= self.mailbox.has_messages()

@@ -58,6 +58,20 @@ class _Stream:
         self.channel.flush()
         self.channel.shutdown_output()
 
+    async def send_file(self, file: BinaryFile, offset: int = 0, count: int | None = None) -> int:
+        """Send `count` bytes of a binary file from `offset`, or up to its end. Return how many.
+
+        It keeps its place among other writes, and leaves the file after the last byte sent.
+        If it is cancelled after any byte has gone, the channel is aborted.
+        """
+        self._io.begin_sending()
+        try:
+            self._io.require_output()
+            self._io.raise_refusal(True)
+            return await operations.send_file(self._core, file, offset, count)
+        finally:
+            self._io.is_sending = False
+
     async def aclose(self) -> None:
         """Close once the kernel has taken what was sent.
 
@@ -120,20 +134,6 @@ class ByteStream(_Stream, SocketStream):
         """Wait as `send` would, and raise what it would, without sending."""
         await self._io.send(NOTHING)
 
-    async def send_file(self, file: BinaryFile, offset: int = 0, count: int | None = None) -> int:
-        """Send `count` bytes of a binary file from `offset`, or up to its end. Return how many.
-
-        It keeps its place among other writes, and leaves the file after the last byte sent.
-        If it is cancelled after any byte has gone, the channel is aborted.
-        """
-        self._io.begin_sending()
-        try:
-            self._io.require_output()
-            self._io.raise_refusal(True)
-            return await operations.send_file(self._core, file, offset, count)
-        finally:
-            self._io.is_sending = False
-
 
 class MessageStream(_Stream, ObjectStream[T]):
     """What `channel.messages()` gives. Any number of tasks may share it."""
@@ -152,3 +152,6 @@ class MessageStream(_Stream, ObjectStream[T]):
 
 class DatagramStream(MessageStream[Any], UDPSocket):
     """A datagram channel's `messages()`, which has anyio's `sendto` as well."""
+
+    async def send_file(self, file: BinaryFile, offset: int = 0, count: int | None = None) -> int:
+        raise TypeError("a file needs a stream socket, and this channel has a datagram socket")
