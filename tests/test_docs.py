@@ -1,5 +1,6 @@
 """Every Python example in the README and the docs runs, and every test that they cite exists."""
 
+import importlib
 import re
 import subprocess
 import sys
@@ -27,6 +28,14 @@ def test_an_example_runs(example, tmp_path):
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     assert "Traceback" not in run.stderr and "Warning:" not in run.stderr
+
+
+def test_the_reference_lists_the_public_names_and_no_others():
+    table = re.findall(r"^\|.*\|(.*)\|$", (ROOT / "docs" / "api.md").read_text(), re.M)
+    modules = ["codecs", "handlers", "testing", "asgi", "prometheus"]
+    paths = ["loopgroup", *(f"loopgroup.{module}" for module in modules)]
+    public = {name for path in paths for name in importlib.import_module(path).__all__}
+    assert set(re.findall(r"`(\w+)`", " ".join(table))) == public - set(modules)
 
 
 def test_every_guarantee_cites_a_test_that_exists():
