@@ -4,7 +4,7 @@ import pytest
 import trio
 import trio.testing
 import trio_websocket
-from support import until
+from support import tcp_pair, until
 from tool_support import BLOCK, dial, reset
 from websockets.sync.client import connect
 
@@ -25,6 +25,18 @@ def test_trios_own_checks_pass(make_group, place):
     with make_group(1, library="trio") as group:
         check = (trio.testing.check_half_closeable_stream, make, make_clogged)
         trio.run(*check) if place == "host" else group.submit(*check).result()
+
+
+def test_each_call_raises_trios_exception_after_a_reset(group):
+    async def main():
+        ours, theirs = tcp_pair()
+        async with (await group.register(ours)).trio_stream() as stream:
+            reset(theirs)
+            for call in (stream.receive_some, stream.send_eof, lambda: stream.send_all(b"late")):
+                with pytest.raises(trio.BrokenResourceError):
+                    await call()
+
+    trio.run(main)
 
 
 def test_trio_websocket_runs_on_it_as_server_and_client(make_group):

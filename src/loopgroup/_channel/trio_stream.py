@@ -21,6 +21,7 @@ class TrioStream(trio.abc.HalfCloseableStream):
         self.channel = stream.channel
         """The channel under this stream."""
         self._is_sending = False  # Only to tell callers of their mistake, as the stream's own.
+        self._has_sent_eof = False  # Whoever is sending.
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         size = 65536 if max_bytes is None else operator.index(max_bytes)
@@ -40,7 +41,10 @@ class TrioStream(trio.abc.HalfCloseableStream):
 
     async def send_eof(self) -> None:
         with self._sending():
+            if not self.channel.is_open and not self._has_sent_eof:
+                await self._stream.wait_writable()  # Raises why. anyio's send_eof keeps quiet.
             await self._stream.send_eof()
+            self._has_sent_eof = True
 
     async def aclose(self) -> None:
         with _trio_exceptions():
