@@ -3,6 +3,7 @@
 import _thread
 import os
 import sys
+from types import FunctionType
 
 
 class Lock(_thread.RLock):  # type: ignore[misc]
@@ -27,6 +28,11 @@ class Lock(_thread.RLock):  # type: ignore[misc]
     def renew(self) -> None:
         """In a forked child, where the thread that may have held it is gone."""
         self._at_fork_reinit()  # type: ignore[attr-defined]
+
+
+def is_interpreted(function: object) -> bool:
+    """For a module whose .pxd declares a lock as a C mutex, to tell whether it must make one."""
+    return isinstance(function, FunctionType)
 
 
 def global_lock() -> Lock:

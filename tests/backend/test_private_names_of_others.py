@@ -18,7 +18,7 @@ WE_USE = {
     "_ensure_fd_no_transport _stopping _closed _debug _transports _ready _selector "
     "_current_handle",
     "asyncio.Handle": "_run",
-    "asyncio.Server": "_attach _detach",
+    "asyncio.Server": "_attach _detach _sockets",
     "asyncio.sslproto.SSLProtocol": "_app_transport",
     "asyncio.constants._SendfileMode": "TRY_NATIVE FALLBACK",
     "asyncio.transports._FlowControlMixin": "_protocol_paused",
@@ -27,7 +27,7 @@ WE_USE = {
 THEY_USE = (
     "_run_once _add_reader _add_writer _remove_reader _remove_writer _make_socket_transport "
     "_make_ssl_transport _start_tls_compatible _sendfile_compatible _sock _sock_fd _force_close "
-    "_make_empty_waiter _reset_empty_waiter _protocol_paused _ready.append get_key"
+    "_accept_connection _make_empty_waiter _reset_empty_waiter _protocol_paused _ready.append get_key"
 )
 
 

@@ -3,6 +3,7 @@ from .._channel.receiver cimport Receiver
 from .._turn.callbacks cimport Callbacks
 
 cdef object _run_in
+cdef int BY_SENDFILE, BY_USER
 
 cdef class ProtocolAdapter(Receiver):
     cdef readonly object loop, context, protocol

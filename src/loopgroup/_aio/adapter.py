@@ -1,4 +1,4 @@
-"""A connection's events, as calls on an asyncio protocol. Loop thread only, but for write()."""
+"""A connection's events, as calls on an asyncio protocol. Loop thread only, or handed to it."""
 
 from __future__ import annotations
 
@@ -58,6 +58,18 @@ class ProtocolAdapter(Receiver):
             return self._callbacks.hand_over("transport.write()", self.write, as_bytes(data))
         self._connection.write(data)
         self._connection.flush()
+
+    # anyio calls these two for each message, so they are here, where they are compiled.
+
+    def pause_reading(self) -> None:
+        if self._callbacks.is_foreign():
+            return self._callbacks.hand_over("transport.pause_reading()", self.pause_reading)
+        self._connection.set_paused(BY_USER, not self.is_closing())
+
+    def resume_reading(self) -> None:
+        if self._callbacks.is_foreign():
+            return self._callbacks.hand_over("transport.resume_reading()", self.resume_reading)
+        self._connection.set_paused(BY_USER | BY_SENDFILE, False)
 
     def close(self) -> None:
         connection = self._connection

@@ -167,13 +167,11 @@ class SocketTransport(asyncio.Transport):
         pauses = self._connection.reader.pauses
         return not self.is_closing() and not pauses & (BY_USER | BY_SENDFILE)
 
-    @on_own_loop
     def pause_reading(self) -> None:
-        self._connection.set_paused(BY_USER, not self.is_closing())
+        self._adapter.pause_reading()
 
-    @on_own_loop
     def resume_reading(self) -> None:
-        self._connection.set_paused(BY_USER | BY_SENDFILE, False)
+        self._adapter.resume_reading()
 
     def writelines(self, list_of_data: Iterable[bytes | bytearray | memoryview[Any]]) -> None:
         if self._connection.writer.tls is not None or self._callbacks.is_foreign():

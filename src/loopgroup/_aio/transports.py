@@ -6,6 +6,7 @@ import asyncio
 import socket
 import ssl
 import sys
+from collections.abc import Callable
 from contextvars import Context, copy_context
 from typing import IO, TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from .._channel.connection import Connection
 from .._channel.file_region import FileRegion
 from .._channel.linger import linger_before_exit
 from .._channel.opening import open_connection
+from .._channel.sockets import accept
 from .._turn.turn import Turn
 from .datagrams import DatagramBatches
 from .foreign import guarded, on_own_loop
@@ -103,6 +105,59 @@ class TransportLoop(_StockLoop):  # type: ignore[misc]
             while linger_before_exit(self.turn):
                 pass
         super().close()
+
+    def _accept_connection(
+        self,
+        factory: Callable[[], asyncio.BaseProtocol],
+        listener: socket.socket,
+        sslcontext: ssl.SSLContext | None = None,
+        server: Any = None,
+        backlog: int = 100,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        """The stock loop gives each connection a task, which only a handshake needs."""
+        if (
+            not sslcontext
+            and not self._debug
+            and self._accept_plain(factory, listener, server, backlog)
+        ):
+            return
+        super()._accept_connection(factory, listener, sslcontext, server, backlog, *args, **kwargs)
+
+    def _accept_plain(
+        self,
+        factory: Callable[[], asyncio.BaseProtocol],
+        listener: socket.socket,
+        server: Any,
+        backlog: int,
+    ) -> bool:
+        """False after an error, for the stock code to meet again and deal with."""
+        for _ in range(backlog + 1):
+            try:
+                sock, address = accept(listener)
+            except BlockingIOError:
+                break
+            except OSError:
+                return False
+            self.call_soon(self._serve_accepted, factory, sock, address, server)
+        return True
+
+    def _serve_accepted(
+        self,
+        factory: Callable[[], asyncio.BaseProtocol],
+        sock: socket.socket,
+        address: Any,
+        server: Any,
+    ) -> None:
+        if server is not None and server._sockets is None:  # It has closed in the meantime.
+            return sock.close()
+        try:
+            transport = self._open_transport(sock, factory(), {"peername": address}, server, None)
+        except BaseException:
+            sock.close()
+            raise
+        transport.start()
 
     def _open_transport(
         self,

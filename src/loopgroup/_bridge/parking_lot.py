@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from .._interrupts import protected
-from .._locks import Lock
+from .._locks import Lock, is_interpreted
 from .waiter import ThreadWaiter, Waiter, wake_all
 
 # A waiter's place. Numbers, because an enum would cost a lookup for each message.
 _GONE = 0
 _IN_LINE = 1
 _CHOSEN = 2  # Given one of a limited number of wake-ups, which must not be wasted.
+_IS_INTERPRETED = is_interpreted(lambda: None)
 
 
 class ParkingLot:
@@ -24,10 +25,8 @@ class ParkingLot:
     _lock: Lock
 
     def __init__(self) -> None:
-        try:
+        if _IS_INTERPRETED:  # Compiled, it is a C mutex, which needs no making and is quicker.
             setattr(self, "_lock", Lock())  # noqa: B010
-        except AttributeError:
-            pass  # Compiled, it is a C mutex, which needs no making and is much quicker.
         # Any thread, holding _lock. Linked through the waiters, so an empty lot is tiny.
         self._first: Waiter | None = None
         self._last: Waiter | None = None

@@ -8,6 +8,7 @@ from .tls cimport Tls
 from .writer cimport Writer
 
 cdef object _READING, _WRITING, _BROKEN
+cdef tuple _CLOSED, _CLOSING
 cdef int _BYTES_AND_EOF, BY_BACKLOG, READ, WRITE
 cdef double inf
 
@@ -42,6 +43,7 @@ cdef class Connection(Watch):
     @cython.locals(limit=Py_ssize_t)
     cdef _check_backlog(self)
     cpdef write(self, data)
+    cdef _cross_high_water(self)
     cpdef flush(self)
     @cython.final
     cdef _send_soon(self)

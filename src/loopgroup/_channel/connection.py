@@ -21,6 +21,8 @@ from .tls import truncation_error
 from .writer import SPIN_LIMIT, Writer
 
 _READING, _WRITING, _BROKEN = Input.OPEN, Output.OPEN, Output.BROKEN
+_CLOSED = (Output.CLOSED, Output.ABORTED)
+_CLOSING = (Output.CLOSING, Output.BROKEN, *_CLOSED)
 _BYTES_AND_EOF = READ | RECEIVE
 _NOBODY = Receiver()
 
@@ -56,8 +58,8 @@ class Connection(Watch):
     def _move(self, event: Event) -> None:
         self.input = INPUT_MOVES.get((self.input, event), self.input)
         self.output = output = OUTPUT_MOVES.get((self.output, event), self.output)
-        self.closed = output is Output.CLOSED or output is Output.ABORTED
-        self.closing = self.closed or output is Output.CLOSING or output is _BROKEN
+        self.closed = output in _CLOSED
+        self.closing = output in _CLOSING
 
     # ---- The turn ----
 

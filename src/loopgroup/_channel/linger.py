@@ -47,6 +47,8 @@ def close_socket(
         _close_gracefully(turn, sock, writer.sent_at, reader.has_unused)
     elif input is Input.CLOSED and output is Output.CLOSED:
         sock.close()  # The peer has finished, so nothing can be unread.
+    elif isinstance(reader.error, ConnectionResetError):
+        sock.close()  # It has nothing left to lose.
     else:
         sockets.close_quietly(sock)
 

@@ -13,7 +13,7 @@ from .._bridge.future import Future, Promise
 from .._bridge.parking_lot import ParkingLot
 from .._bridge.waiter import Waiter
 from .._interrupts import protected
-from .._locks import Lock, global_lock
+from .._locks import Lock, global_lock, is_interpreted
 from .._turn.turn import Turn
 from .connection import Connection
 from .inbox import NOTHING, Inbox
@@ -31,6 +31,7 @@ _WRITING = Output.OPEN
 _fork_count = 0  # Only fork() changes it.
 _serial_lock = global_lock()
 _serials = itertools.count(1)  # Any thread, holding _serial_lock.
+_IS_INTERPRETED = is_interpreted(lambda: None)
 
 
 class Mailbox:
@@ -50,10 +51,8 @@ class Mailbox:
     _lock: Lock
 
     def __init__(self, connection: Connection, owner: Any) -> None:
-        try:
+        if _IS_INTERPRETED:  # Compiled, it is a C mutex, which needs no making and is quicker.
             setattr(self, "_lock", Lock())  # noqa: B010
-        except AttributeError:
-            pass  # Compiled, it is a C mutex, which needs no making and is much quicker.
         self.connection = connection
         self.owner = owner
         with _serial_lock:

@@ -11,13 +11,14 @@ from .channel import Channel
 from .connection import Connection
 from .core import Core
 from .datagram import DatagramConnection
+from .sockets import type_of
 
 Initializer: TypeAlias = Callable[[Channel], object]
 
 
 def open_connection(turn: Turn, sock: socket.socket, remote_address: Any = None) -> Connection:
     sock.setblocking(False)
-    if sock.type == socket.SOCK_DGRAM:
+    if type_of(sock) == socket.SOCK_DGRAM:
         return DatagramConnection(turn, sock)
     connection = Connection(turn, sock, remote_address)
     if type(connection.local_address) is tuple:

@@ -8,12 +8,25 @@ import functools
 import socket
 import struct
 import termios
+from collections.abc import Callable
 from typing import Any
 
 from .._selectors.portable import receive_once
 
 _DISCARDED_READS = 128
 DISCARD_SIZE = 32 * 1024
+# socket.socket turns these two into enums, which costs more than most system calls.
+family_of: Callable[[socket.socket], int] = vars(socket.SocketType)["family"].__get__
+type_of: Callable[[socket.socket], int] = vars(socket.SocketType)["type"].__get__
+_STOCK_ACCEPT = socket.socket.accept
+
+
+def accept(listener: Any) -> tuple[socket.socket, Any]:
+    """As a non-blocking `listener.accept()`, but for those enums."""
+    if type(listener).accept is not _STOCK_ACCEPT:
+        return listener.accept()  # type: ignore[no-any-return]
+    fd, address = listener._accept()
+    return socket.socket(family_of(listener), type_of(listener), listener.proto, fd), address
 
 
 def addresses_of(sock: socket.socket, remote: Any = None) -> tuple[Any, Any]:

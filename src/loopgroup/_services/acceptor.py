@@ -10,6 +10,7 @@ from math import inf
 from time import monotonic
 from typing import Any
 
+from .._channel.sockets import accept
 from .._errors import logger
 from .._selectors.contract import READ
 from .._turn.callbacks import TimerHandle, new_handle
@@ -73,7 +74,7 @@ class Acceptor:
     def close(self) -> None:
         # Closing would reset those that the kernel has already completed.
         for listener in self._listeners.values():
-            self._accept(listener, socket.SOMAXCONN)
+            self._accept_up_to(listener, socket.SOMAXCONN)
         self._stop()
         for listener in self._listeners.values():
             listener.close()
@@ -91,14 +92,14 @@ class Acceptor:
         connections, the others would idle for as long as those lasted.
         """
         most, self._batch = self._batch, min(self._batch + 1, _ACCEPTS_PER_TURN)
-        self._accept(listener, most)
+        self._accept_up_to(listener, most)
 
-    def _accept(self, listener: socket.socket, most: int) -> None:
+    def _accept_up_to(self, listener: socket.socket, most: int) -> None:
         for _ in range(most):
             if not self._wanted():
                 return
             try:
-                sock, address = listener.accept()
+                sock, address = accept(listener)
             except BlockingIOError:
                 self._batch, self._failures = 1, 0
                 return
