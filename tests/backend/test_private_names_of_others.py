@@ -27,7 +27,8 @@ WE_USE = {
 THEY_USE = (
     "_run_once _add_reader _add_writer _remove_reader _remove_writer _make_socket_transport "
     "_make_ssl_transport _start_tls_compatible _sendfile_compatible _sock _sock_fd _force_close "
-    "_accept_connection _make_empty_waiter _reset_empty_waiter _protocol_paused _ready.append get_key"
+    "_make_empty_waiter _reset_empty_waiter _protocol_paused _ready.append get_key "
+    "_accept_connection"
 )
 
 

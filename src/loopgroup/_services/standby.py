@@ -86,7 +86,7 @@ class Standby:
         while not self._stop.is_set():
             self._sleep_while_idle()
             steps, look_at = self._steps(), monotonic() + _LOOK_EVERY
-            while monotonic() < look_at and self._accept():
+            while monotonic() < look_at and self._accept_one():
                 pass
             if self._stop.wait(max(look_at - monotonic(), 0)):
                 return
@@ -111,7 +111,7 @@ class Standby:
                 self._wake_ups.recv(4096)
         self._is_asleep = False
 
-    def _accept(self) -> bool:
+    def _accept_one(self) -> bool:
         """Say whether it took any. Errors are left for the accepting loop to meet and report."""
         if not self.is_blocked(self._accepting_loop) or all(map(self.is_blocked, self._loops)):
             return False
