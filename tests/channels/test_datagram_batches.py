@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import sys
 from types import SimpleNamespace
 
 import anyio
@@ -80,13 +81,17 @@ def echo(end, data, address):
     end.sendto(data, address)
 
 
-def test_each_peer_gets_its_own_answers_in_order(loop, serve, bind):
+def test_each_peer_gets_its_own_answers_in_order(loop, serve, bind, request):
     address, peers = serve(echo), [bind(), bind()]
     datagrams = [b"", bytes(60_000), *BURST[:40]]
+    expected = datagrams.copy()
+    if request.node.callspec.params["serve"] == "protocol" and sys.version_info < (3, 13):
+        expected[0] = None  # As on the stock loop, which does not send an empty one.
     with parked(loop):
         for index, datagram in enumerate(datagrams):
             peers[index % 2].sendto(datagram, address)
-    assert [peers[index % 2].recv(65536) for index in range(len(datagrams))] == datagrams
+    for index, datagram in enumerate(expected):
+        assert datagram is None or peers[index % 2].recv(65536) == datagram
 
 
 def test_a_batch_gives_the_addresses_that_a_lone_datagram_would(loop, serve, bind):

@@ -102,15 +102,15 @@ def test_a_tick_that_comes_early_is_not_taken_for_idleness(loop):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_guest_that_fails_crashes_its_loop(logs):
     async def sabotage():
-        trio.lowlevel.current_clock().current_time = lambda: 1 / 0
+        trio.lowlevel.current_clock().deadline_to_sleep_time = lambda deadline: 1 / 0
         await trio.sleep_forever()
 
     with (
         pytest.raises(BaseException) as raised,
         loopgroup.EventLoopGroup(1, library="trio") as group,
     ):
-        job = group.submit(sabotage)
-        assert isinstance(job.exception(BACKSTOP), loopgroup.LoopClosedError)
+        failure = group.submit(sabotage).exception(BACKSTOP)
+    assert isinstance(failure, loopgroup.LoopClosedError)
     assert "TrioInternalError" in repr(raised.value) + repr(raised.value.__cause__)
     assert logs.take("crashed")
 

@@ -69,7 +69,8 @@ class DatagramBatches:
 
     def sendto(self, data: Any, addr: Any = None) -> None:
         if self._is_gathering and not self._callbacks.is_foreign():
-            if type(data) is bytes and type(addr) is tuple:
+            # Whether an empty one is sent depends on the Python, so asyncio's code decides.
+            if type(data) is bytes and data and type(addr) is tuple:
                 self._gathered.append((data, addr))
                 if len(self._gathered) >= DATAGRAMS_PER_CALL:
                     self.send_gathered()
