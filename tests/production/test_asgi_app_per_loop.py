@@ -1,6 +1,7 @@
 """--app-per-loop, on a package that imports itself in every usual way."""
 
 import json
+import sys
 import textwrap
 
 import pytest
@@ -66,6 +67,21 @@ FILES = {
             answer = [library.users.index(db), len(scope["state"]["seen"]), checks]
             await respond(send, json.dumps(answer))
     """,
+    "pooled.py": """
+        import asyncio, concurrent.futures, enum
+        from process_apps import make
+
+        Colour = enum.Enum("Colour", "RED")
+
+        def echo(value):
+            return value
+
+        async def answer(path):
+            with concurrent.futures.ProcessPoolExecutor(1) as pool:
+                return await asyncio.wrap_future(pool.submit(echo, Colour.RED)) is Colour.RED
+
+        app = make(answer)
+    """,
     "registers.py": "import prometheus_client\nprometheus_client.Counter('jobs', 'Jobs.')\n"
     "from process_apps import app",
 }
@@ -77,7 +93,8 @@ def serve(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(textwrap.dedent(source))
     flags = ["--app-dir", tmp_path, "--port", 0, "--loops", 2, "--app-per-loop"]
-    return lambda app: asgi(app, *flags, env={"PYTHONPATH": str(tmp_path / "site-packages")})
+    env = {"PYTHONPATH": str(tmp_path / "site-packages"), "PYTHON_THREAD_INHERIT_CONTEXT": "1"}
+    return lambda app: asgi(app, *flags, env=env)
 
 
 def test_each_loop_has_its_own_modules_however_they_are_found_and_shares_libraries(serve):
@@ -88,6 +105,14 @@ def test_each_loop_has_its_own_modules_however_they_are_found_and_shares_librari
         process.terminate()
         assert process.finish() == 0
     assert "WARNING" not in process.output
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="threads cannot inherit a context")
+def test_a_process_pool_takes_and_returns_the_objects_of_the_copy_that_uses_it(serve):
+    with serve("pooled:app") as process:
+        assert [get(process.port()) for _ in range(2)] == ["True", "True"]
+        process.terminate()
+        assert process.finish() == 0
 
 
 def test_a_second_copy_that_clashes_in_a_librarys_registry_is_explained(serve):

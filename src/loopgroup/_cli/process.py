@@ -195,17 +195,19 @@ class Process:
         loops = self._group.loops
         if self._config.loaded:
             return [self._config] * len(loops)
-        if len(loops) > 1:
-            at_end.enter_context(AppModules(self._flags.app_dir).installed())
+        if len(loops) == 1:
+            return await loading.load_on_each(loops, self._config)
+        modules = AppModules(self._flags.app_dir)
+        at_end.enter_context(modules.installed())
         configs = await loading.load_on_each(loops, self._config)
-        if len(loops) > 1 and not is_copied(module := self._flags.app.partition(":")[0]):
+        if not is_copied(module := self._flags.app.partition(":")[0]):
             logger.warning(
                 "the loops share %s, because --app-per-loop copies only the Python modules under "
                 "--app-dir (%s), outside any site-packages",
                 module,
                 os.path.abspath(self._flags.app_dir),
             )
-        return configs
+        return [_uvicorn.with_middleware(config, modules.passing_to_threads) for config in configs]
 
     def _with_request_limit(self, configs: list[Config]) -> list[Config]:
         if (most := self._notice.limit_max_requests) is None:  # With this process's jitter.

@@ -10,6 +10,7 @@ from __future__ import annotations
 import builtins
 import collections
 import contextlib
+import contextvars
 import copy
 import importlib
 import importlib.abc
@@ -17,13 +18,14 @@ import importlib.util
 import sys
 import sysconfig
 import threading
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Hashable, Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader, SourcelessFileLoader
 from pathlib import Path
 from types import FrameType, ModuleType
 
 from .._loop.current import LoopLocal
 from .._loop.this_thread import this_thread
+from ._hop import App, Message, Receive, Send
 
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 # Tools read these from everything in sys.modules, which must not import anything.
@@ -38,7 +40,8 @@ class AppModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self._standard_library = Path(sysconfig.get_path("stdlib")).resolve()
         self._of_loop = LoopLocal(self._add_copy)
         self._lock = threading.Lock()
-        self._first = _Copy(self)  # Also what a thread that belongs to no loop sees.
+        self._first = _Copy(self)  # Also what a thread sees that nothing ties to a loop.
+        self._inherited = contextvars.ContextVar("copy", default=self._first)
         self._unclaimed = [self._first]  # Holding _lock.
 
     @contextlib.contextmanager
@@ -49,12 +52,24 @@ class AppModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         finally:
             sys.meta_path.remove(self)
 
+    def passing_to_threads(self, app: App) -> App:
+        """Wrap `app`, so that a thread that inherits the context of a call sees that call's copy.
+
+        A process pool pickles on such threads, where none of the app's code is calling.
+        """
+
+        def call(scope: Message, receive: Receive, send: Send) -> Awaitable[None]:
+            self._inherited.set(self._of_loop.get())
+            return app(scope, receive, send)
+
+        return call
+
     def _add_copy(self) -> _Copy:
         with self._lock:
             return self._unclaimed.pop() if self._unclaimed else _Copy(self)
 
     def current(self, *, may_wait: bool) -> _Copy:
-        """That of the nearest caller in the app's code, or else of this thread's loop.
+        """That of the nearest caller in the app's code, of this thread's loop, or of its context.
 
         A worker thread has to wait to ask its loop, which may be waiting for an import lock.
         """
@@ -66,7 +81,7 @@ class AppModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         if may_wait or this_thread.loop is not None:
             with contextlib.suppress(RuntimeError):
                 return self._of_loop.get()
-        return self._first
+        return self._inherited.get()
 
     def own_spec(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         """How to load `name`, if it is one of the app's own modules."""
