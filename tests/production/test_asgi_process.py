@@ -13,6 +13,7 @@ from support import BACKSTOP
 
 from loopgroup._cli import asgi_flags, process
 from loopgroup._cli.main import main
+from loopgroup._cli.signals import handling
 from loopgroup._group import sizing
 
 ONE_LOOP = {"LOOPGROUP_LOOPS": "1"} if not sizing.gil_is_on() else {}
@@ -164,7 +165,8 @@ def test_a_signal_to_a_forked_child_ends_the_child_and_not_the_server():
 
 
 def test_a_thread_that_the_app_never_stops_does_not_keep_the_process():
-    with asgi("process_apps:app", "--port", 0) as server:
+    # Under nohup, the server would inherit that SIGHUP is ignored. It inherits no handler.
+    with handling([signal.SIGHUP], print), asgi("process_apps:app", "--port", 0) as server:
         get(server.port(), path="/thread")
         server.send_signal(signal.SIGHUP)
         assert server.wait(BACKSTOP) == 0
@@ -172,7 +174,7 @@ def test_a_thread_that_the_app_never_stops_does_not_keep_the_process():
 
 
 def test_a_lame_duck_accepts_connections_that_each_serve_one_request():
-    with asgi("process_apps:app", "--port", 0, "--timeout-lame-duck", 1) as server:
+    with asgi("process_apps:app", "--port", 0, "--timeout-lame-duck", 600) as server:
         port = server.port()
         server.terminate()
         deadline = time.monotonic() + BACKSTOP
@@ -183,11 +185,13 @@ def test_a_lame_duck_accepts_connections_that_each_serve_one_request():
                     break
             assert time.monotonic() < deadline
         assert get(port) == str(server.pid)
-        assert server.finish() == 0
+        server.terminate()
+        assert server.finish() == 128 + signal.SIGTERM
 
 
-def test_a_lone_process_ends_at_its_request_limit_counted_over_all_loops():
-    with asgi("process_apps:app", "--port", 0, "--loops", 2, "--limit-max-requests", 4) as server:
+def test_a_lone_process_ends_after_its_request_limit_over_all_loops_and_its_lame_duck_time():
+    flags = ["--loops", 2, "--limit-max-requests", 4, "--timeout-lame-duck", 1]
+    with asgi("process_apps:app", "--port", 0, *flags) as server:
         assert [get(server.port()) for _ in range(4)] == [str(server.pid)] * 4
         assert server.finish() == 0
 
