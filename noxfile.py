@@ -16,10 +16,10 @@ nox.options.download_python = "never"
 
 RELEASED = "6c265fd"
 PYTHONS = ["3.11", "3.12", "3.13", "3.14", "3.14t", "3.15"]
-HOSTS = ["asyncio", "trio"]
-SELECTORS = ["epoll", "portable"] if sys.platform == "linux" else ["portable"]
+BEST_SELECTOR = "epoll" if sys.platform == "linux" else "portable"
+IN_PROCESS = "--ignore-glob=*/test_process*.py"
 PROJECT = nox.project.load_toml("pyproject.toml")
-SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer"
+SANITIZERS = "-O0 -fsanitize=address,undefined -fno-sanitize-recover=all"
 
 scratch = tempfile.TemporaryDirectory()
 # CI names a folder, to share builds between its two runs of nox.
@@ -50,9 +50,9 @@ def has_commit(name):
     return not subprocess.run(["git", "cat-file", "-e", name], capture_output=True).returncode
 
 
-def run_tests(session, *arguments, hosts=HOSTS, selectors=SELECTORS, **options):
-    matrix = [f"--host={host}" for host in hosts] + [f"--selector={name}" for name in selectors]
-    session.run("pytest", "-q", "-n", "auto", *matrix, *(session.posargs or arguments), **options)
+def run_tests(session, *arguments, **options):
+    """What follows `--` on the command line replaces `arguments`."""
+    session.run("pytest", "-q", "-n", "auto", *(session.posargs or arguments), **options)
 
 
 @nox.session
@@ -119,7 +119,8 @@ def oldest(session):
     wheel, _ = build(session, "interpreted", LOOPGROUP_INTERPRETED="1")
     pins = [each.replace(">=", "==") for each in PROJECT["project"]["dependencies"]]
     session.install(str(wheel), *pins, *requirements("test"))
-    run_tests(session, "tests/executor", "tests/channels", "tests/backend", "tests/sharing")
+    folders = ["tests/executor", "tests/channels", "tests/backend", "tests/sharing", "tests/tools"]
+    run_tests(session, *folders, IN_PROCESS, f"--selector={BEST_SELECTOR}")
 
 
 @nox.session
@@ -136,8 +137,7 @@ def sanitizers(session):
     }
     folders = ["tests/executor", "tests/channels", "tests/backend", "tests/test_native.py"]
     folders.append("tests/test_ring.py")  # With io_uring, and without.
-    skipped = "--ignore-glob=*/test_process*.py"
-    run_tests(session, *folders, skipped, hosts=["asyncio"], selectors=["epoll"], env=environment)
+    run_tests(session, *folders, IN_PROCESS, "--host=asyncio", "--selector=epoll", env=environment)
 
 
 @nox.session(venv_backend="venv")
@@ -148,9 +148,9 @@ def packaging(session):
     session.chdir(BUILDS)
     session.install(str(wheel))
     for source, environment, selector in [
-        (wheel, {}, SELECTORS[0]),
+        (wheel, {}, BEST_SELECTOR),
         (sdist, {"CC": "false"}, "portable"),
-        (f"git+{checkout}", {"LOOPGROUP_INTERPRETED": "1"}, SELECTORS[0]),
+        (f"git+{checkout}", {"LOOPGROUP_INTERPRETED": "1"}, BEST_SELECTOR),
     ]:
         options = ["--force-reinstall", "--no-deps", "--no-cache-dir"]
         session.install(*options, str(source), env=environment)

@@ -19,15 +19,18 @@ jobs:
           - { python: "3.11", sessions: "matrix-3.11 oldest sanitizers packaging" }
           - { python: "3.12", sessions: "matrix-3.12" }
           - { python: "3.13", sessions: "matrix-3.13 cpython_suite" }
-          - { python: "3.14", sessions: "matrix-3.14 lint docs anyio_suite libraries apps" }
+          - { python: "3.14", sessions: "matrix-3.14 lint api types docs anyio_suite libraries apps" }
           - { python: "3.14t", sessions: "matrix-3.14t soak-3.14t" }
           - { python: "3.15", sessions: "matrix-3.15 soak-3.15" }
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # The api session compares with the last release.
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: sudo apt-get update && sudo apt-get install -y haproxy postgresql redis-server redis-tools
+      - run: sudo apt-get update
+      - run: sudo apt-get install -y haproxy mosquitto-clients postgresql redis-server redis-tools
       - run: python -m pip install "nox[uv]"
       - run: nox --default-venv-backend uv --sessions ${{ matrix.sessions }}
 
