@@ -11,9 +11,10 @@ from contextvars import Context
 from time import monotonic
 from typing import Any, Protocol
 
-from .._loop.event_loop import EventLoop, thread_of
+from .._loop.event_loop import EventLoop
+from .._turn.executor import turn_of
 
-# A loop that is in the same callback at two looks this far apart counts as blocked.
+# A loop that is in the same turn at two looks this far apart counts as blocked.
 _LOOK_EVERY = 0.04
 
 
@@ -48,7 +49,7 @@ class Standby:
         self._thread = threading.Thread(target=self._run, name="loopgroup-standby", daemon=True)
         self._stop = threading.Event()
         # Its own thread replaces these whole, and any reads them.
-        self._blocked: dict[EventLoop, tuple[int, int]] = {}
+        self._blocked: dict[EventLoop, int] = {}
         self._is_asleep = False
         # Any thread sets it. Its own clears it, and at worst sleeps a little sooner for that.
         self._was_busy = False
@@ -75,8 +76,7 @@ class Standby:
             self._wake()
 
     def is_blocked(self, loop: EventLoop) -> bool:
-        step = self._blocked.get(loop)
-        return step is not None and step == thread_of(loop).step()
+        return self._blocked.get(loop) == turn_of(loop).turns
 
     def _wake(self) -> None:
         with contextlib.suppress(OSError):  # Full of earlier wake-ups, or stopped.
@@ -85,18 +85,18 @@ class Standby:
     def _run(self) -> None:
         while not self._stop.is_set():
             self._sleep_while_idle()
-            steps, look_at = self._steps(), monotonic() + _LOOK_EVERY
+            turns, look_at = self._turns_under_way(), monotonic() + _LOOK_EVERY
             while monotonic() < look_at and self._accept_one():
                 pass
             if self._stop.wait(max(look_at - monotonic(), 0)):
                 return
-            self._blocked = dict(steps.items() & self._steps().items())
+            self._blocked = dict(turns.items() & self._turns_under_way().items())
             if self._blocked:
                 self._owner.move_arrivals()
 
-    def _steps(self) -> dict[EventLoop, tuple[int, int]]:
-        threads = {loop: thread_of(loop) for loop in self._loops}
-        return {loop: each.step() for loop, each in threads.items() if not each.turn.selecting}
+    def _turns_under_way(self) -> dict[EventLoop, int]:
+        turns = {loop: turn_of(loop) for loop in self._loops}
+        return {loop: turn.turns for loop, turn in turns.items() if not turn.selecting}
 
     def _sleep_while_idle(self) -> None:
         was_busy, self._was_busy = self._was_busy, False
