@@ -1,5 +1,6 @@
 """Tasks, loops and peers are named, and a blocked loop holds up only its own connections."""
 
+import logging
 import socket
 import threading
 
@@ -125,6 +126,30 @@ def test_a_shutdown_that_times_out_names_its_stragglers(make_group, library, log
     logs.take("still busy")  # On a starved machine, its polling can look like that.
 
 
+def test_with_no_block_to_raise_in_the_log_names_them(make_group, caplog):
+    caplog.set_level(logging.INFO, "loopgroup")
+    group = make_group(1)
+    block_until(group.submit(anyio.sleep_forever).running)
+    group.shutdown_gracefully(0, 0).result(BACKSTOP)
+    assert "sleep_forever on loopgroup-0" in caplog.text
+
+
+def test_tasks_that_wait_for_each_other_are_still_listed():
+    def task(name, parent):
+        blank = {"loop": "loop", "age": None, "stack": (), "connection": None}
+        return loopgroup.TaskRecord(
+            id=ord(name), name=name, parent=parent, parent_id=ord(parent), **blank
+        )
+
+    tasks = task("a", "b"), task("b", "a")
+    record = loopgroup.LoopRecord(name="loop", tasks=tasks, queued_jobs=0, blocked_at=None)
+    assert str(loopgroup.TaskDump((record,))).splitlines()[1:] == [
+        "tasks that wait for each other:",
+        "+- a on loop, for b",
+        "|  +- b on loop, for a",
+    ]
+
+
 def test_a_failure_that_nobody_waits_for_names_its_starter(loop, logs):
     loop.execute(divmod, 1, 0)
     [line] = logs.wait_for("nobody waits for")
@@ -165,3 +190,15 @@ async def test_new_clients_reach_a_loop_that_is_turning(make_group, chooser, ind
         await until(lambda: not server.statistics().connections)
         assert server.statistics().accepted == 4
         await until(lambda: ask(server.address) == index)
+
+
+async def test_they_also_avoid_a_loop_whose_turn_is_many_short_blocking_jobs(make_group):
+    answered = threading.Event()
+    async with make_group(io_ratio=100) as group, serving(group.serve_tcp, name_loop) as server:
+        with parked(group.loops[1]):
+            slow = [group.loops[1].submit(answered.wait, 0.02) for _ in range(500)]
+        await until(slow[0].done)
+        for _ in range(2):
+            with socket.create_connection(server.address, BACKSTOP) as client:
+                assert client.recv(1) == b"0"
+        answered.set()

@@ -149,9 +149,9 @@ def _record(
 
 def _connection_among(values: Iterable[Any]) -> str | None:
     for value in values:
-        # Not isinstance(), which would run the code of a lazy proxy.
-        if issubclass(type(value), ByteStream | MessageStream):
-            return repr(value.channel)
-        if type(value) is Channel:
+        # Not isinstance(), which is slow for these and would run the code of a lazy proxy.
+        if (kind := type(value)) is Channel:
             return repr(value)
+        if ByteStream in kind.__mro__ or MessageStream in kind.__mro__:
+            return repr(value.channel)
     return None

@@ -185,6 +185,8 @@ class Shutdown:
     def _note_stragglers(self) -> None:
         if not self.stragglers:
             self.stragglers = [job for loop in self._loops for job in running_jobs(loop)]
+            for job in self.stragglers:  # The group may have no block to raise in.
+                logger.info("still running at the shutdown timeout: %s", job)
 
     def _end_threads(self) -> None:
         for loop in self._loops:
