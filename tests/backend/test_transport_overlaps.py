@@ -254,3 +254,26 @@ def test_closing_the_loop_lets_a_close_finish(selector):
         with asyncio.Runner(loop_factory=lambda: loopgroup.new_event_loop(selector=selector)) as r:
             reading = r.run(answer())
         assert reading.result() == reply
+
+
+@pytest.mark.skipif(not hasattr(asyncio.Server, "abort_clients"), reason="needs Python 3.13")
+@pytest.mark.parametrize("debug", [False, True])
+async def test_a_client_that_is_aborted_before_it_starts_is_made_and_then_lost(debug):
+    aio, events = asyncio.get_running_loop(), []
+
+    class Aborted(asyncio.Protocol):
+        def __init__(self):
+            aio.call_soon(server.abort_clients)
+
+        def connection_made(self, transport):
+            events.append("made")
+
+        def connection_lost(self, error):
+            events.append("lost")
+
+    aio.slow_callback_duration = 99
+    aio.set_debug(debug)
+    async with await aio.create_server(Aborted, "127.0.0.1") as server:
+        with socket.create_connection(server.sockets[0].getsockname(), BACKSTOP):
+            await until(lambda: "lost" in events)
+    assert events == ["made", "lost"]

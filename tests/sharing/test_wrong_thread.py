@@ -1,14 +1,16 @@
 """Ordinary objects that are shared between threads: it works, or it says why not."""
 
 import asyncio
+import contextlib
 import socket
+import ssl
 import threading
 import traceback
 
 import anyio
 import pytest
 import trio
-from support import BACKSTOP, leaves, parked, until
+from support import BACKSTOP, block_until, leaves, parked, until
 
 import loopgroup
 
@@ -99,11 +101,11 @@ def test_raise_refuses_the_call_and_leaves_the_loop_whole(make_group, monkeypatc
         async def wait():
             return await future
 
-        waiting = group.submit(wait)
+        waiting = [group.submit(wait) for _ in range(3)]
         group.submit(lambda: None).result()
         with pytest.raises(loopgroup.WrongThreadError):
             future.set_result("set all the same")
-        assert waiting.result(BACKSTOP) == "set all the same"
+        assert [each.result(BACKSTOP) for each in waiting] == ["set all the same"] * 3
         assert called == []
 
 
@@ -132,6 +134,70 @@ def test_a_job_that_sets_a_stock_hosts_event_wakes_it(make_group, logs, policy):
     error = asyncio.run(main())
     assert isinstance(error, loopgroup.WrongThreadError) == (policy == "raise")
     assert len(logs.take("Non-thread-safe")) == (policy == "warn")
+
+
+@pytest.fixture(scope="module", params=["asyncio", "uvloop"])
+def run(request):
+    library = pytest.importorskip(request.param)
+    library.run(asyncio.sleep(0))  # libuv keeps the descriptors of its first run.
+    return library.run
+
+
+@pytest.mark.parametrize("policy", ["warn", "raise"])
+def test_a_host_is_watched_in_a_plain_block_too(make_group, logs, policy, run):
+    async def main():
+        host = asyncio.get_running_loop()
+        future = host.create_future()
+        with make_group(wrong_thread=policy) as group:
+            waiting = [asyncio.shield(future) for _ in range(3)]
+            setting = group.submit(future.set_result, "set")
+            error = setting.exception(BACKSTOP)
+            assert await asyncio.wait_for(asyncio.gather(*waiting), BACKSTOP) == ["set"] * 3
+        assert "call_soon" not in vars(host)
+        return error
+
+    error = run(main())
+    assert isinstance(error, loopgroup.WrongThreadError) == (policy == "raise")
+    assert len(logs.take("Non-thread-safe")) == (policy == "warn")
+
+
+@pytest.mark.parametrize("policy", ["warn", "raise"])
+def test_an_asyncio_server_is_closed_whole_or_not_at_all(make_group, logs, policy):
+    with make_group(1, wrong_thread=policy) as group:
+        server = group.submit(asyncio.start_server, print, "127.0.0.1", 0).result()
+        [listener] = server.sockets
+        with parked(group.loops[0]):
+            with contextlib.suppress(loopgroup.WrongThreadError):
+                server.close()
+            assert listener.fileno() >= 0  # Its loop still watches that number.
+        assert group.submit(server.is_serving).result() == (policy == "raise")
+        group.submit(server.close).result()
+        assert listener.fileno() < 0
+    assert len(logs.take("server.close()")) == (policy == "warn")
+
+
+def test_what_cannot_be_handed_over_is_refused_before_it_begins(group):
+    owner, other = group.loops
+    aio = owner.submit(asyncio.get_running_loop).result()
+    ours, theirs = socket.socketpair()
+    spare = ours.dup()
+    transport, protocol = owner.submit(aio.create_connection, asyncio.Protocol, sock=ours).result()
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+    async def send_file():
+        with open(__file__, "rb") as file:
+            await asyncio.get_running_loop().sendfile(transport, file)
+
+    with theirs, spare:
+        for future in (
+            other.submit(aio.create_connection, asyncio.Protocol, sock=spare),
+            other.submit(aio.start_tls, transport, protocol, context, server_hostname="a.test"),
+            other.submit(send_file),
+        ):
+            assert isinstance(future.exception(BACKSTOP), loopgroup.WrongThreadError)
+        assert owner.statistics().channels == 1
+        owner.execute(transport.write, b"first")
+        assert theirs.recv(99) == b"first"
 
 
 async def test_asyncios_own_complaint_gains_the_remedy_once(group):
@@ -224,3 +290,30 @@ async def test_waking_a_trio_loops_task_from_the_host_fails_that_task(make_group
             await group.loops[0].run(trio.sleep, 0)
             wake()
     assert "sharing" in text_of(caught.value)
+
+
+@pytest.mark.parametrize("kind", ["event", "semaphore", "channel"])
+def test_waking_a_trio_task_from_a_plain_thread_fails_that_task_at_once(make_group, kind):
+    wait, waiting, wake = trio_objects()[kind]
+    stock = trio.lowlevel.reschedule
+    with make_group(1, library="trio") as group:
+        future = group.submit(wait)
+        block_until(waiting)
+        group.submit(trio.sleep, 0).result()
+        wake()
+        with pytest.raises(loopgroup.WrongThreadError, match="sharing"):
+            future.result(BACKSTOP)
+    assert trio.lowlevel.reschedule is stock
+
+
+@pytest.mark.parametrize("make", [anyio.Lock, lambda: anyio.CapacityLimiter(1)])
+def test_an_asyncio_loops_lock_names_sharing_under_trio(make_group, make):
+    async def made():
+        return make()
+
+    with make_group(1) as group, make_group(1, library="trio") as trios:
+        lock = group.submit(made).result()
+        assert "the cause is sharing" in text_of(trios.submit(lock.acquire).exception())
+        with pytest.raises(RuntimeError) as caught, make_group(1):
+            trio.run(lock.acquire)
+        assert "the cause is sharing" in text_of(caught.value)

@@ -1,12 +1,15 @@
-"""Transport methods that a thread other than the loop's may call by mistake."""
+"""Methods of transports and servers that a thread other than the loop's may call by mistake."""
 
 from __future__ import annotations
 
+import asyncio
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from .._channel.weights import snapshot
+from .._turn.callbacks import Callbacks
+from .._turn.wrong_thread import refusal
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -40,3 +43,20 @@ def guarded(stock: type) -> Any:
 
     methods = {n: on_own_loop(getattr(stock, n)) for n in _CHANGING if hasattr(stock, n)}
     return type(stock.__name__, (stock,), {**methods, "__init__": __init__})
+
+
+def require_own_loop(callbacks: Callbacks, call: str) -> None:
+    """For a coroutine, which cannot be handed over."""
+    if callbacks.is_foreign():
+        raise refusal(call, callbacks.thread_id)
+
+
+class Server(asyncio.Server):
+    """asyncio's, which would otherwise close its listeners under their loop."""
+
+    def close(self) -> None:
+        callbacks = self.get_loop().turn.callbacks  # type: ignore[attr-defined]
+        if callbacks.is_foreign():
+            callbacks.hand_over("server.close()", super().close)
+        else:
+            super().close()

@@ -25,6 +25,7 @@ from .._turn.job import Job
 from .._turn.poller import Poller
 from .._turn.sharing_notes import explain_sharing
 from .._turn.turn import Turn
+from .foreign import Server
 from .transports import TransportLoop
 from .workers import work_for
 
@@ -151,11 +152,11 @@ class AsyncioLoop(TransportLoop):
     def call_soon(
         self, callback: Any, *args: Any, context: Context | None = None
     ) -> asyncio.Handle:
+        callbacks: Any = self.turn.callbacks
+        if callbacks.is_foreign():  # Unwrapped, so that a future's callback can be told.
+            return callbacks.call_soon(callback, *args, context=context)  # type: ignore[no-any-return]
         stock = self._stock_handle("call_soon", callback, args, context)
-        # With the same arguments, by which a future's callback can be told.
-        self.turn.callbacks.call_soon(
-            lambda *_: self._run_stock_handle(stock), *args, context=Context()
-        )
+        callbacks.call_soon(self._run_stock_handle, stock, context=Context())
         return stock
 
     def call_at(
@@ -232,6 +233,10 @@ class AsyncioLoop(TransportLoop):
         )
 
     # ---- Readers and writers ----
+
+    def _start_serving(self, factory: Any, sock: Any, tls: Any, server: Any, *args: Any) -> None:
+        server.__class__ = Server
+        super()._start_serving(factory, sock, tls, server, *args)
 
     def _add_reader(
         self, fd: Any, callback: Any, *args: Any, context: Context | None = None

@@ -17,7 +17,7 @@ from .._channel.outbound import as_bytes
 from .._channel.reader import BY_SENDFILE, BY_USER
 from .._channel.states import Output
 from .adapter import ProtocolAdapter
-from .foreign import on_own_loop
+from .foreign import on_own_loop, require_own_loop
 
 # asyncio's defaults, in seconds.
 _HANDSHAKE_TIMEOUT = 60.0
@@ -75,7 +75,7 @@ class SocketTransport(asyncio.Transport):
     def start(self, waiter: asyncio.Future[None] | None = None) -> None:
         """Tell the protocol of its connection. Not from within a task, whose context it may be."""
         try:
-            if not self._connection.closed:
+            if self._adapter.protocol is not None:  # Even if closed, it has yet to hear of that.
                 self._adapter.context.run(self._adapter.connect)
         finally:
             if waiter is not None and not waiter.done():
@@ -93,6 +93,7 @@ class SocketTransport(asyncio.Transport):
         ssl_handshake_timeout: float | None = None,
         ssl_shutdown_timeout: float | None = None,
     ) -> None:
+        require_own_loop(self._callbacks, "loop.start_tls()")
         timeout = _seconds(ssl_handshake_timeout, "ssl_handshake_timeout", _HANDSHAKE_TIMEOUT)
         shutdown = _seconds(ssl_shutdown_timeout, "ssl_shutdown_timeout", _SHUTDOWN_TIMEOUT)
 
@@ -121,6 +122,7 @@ class SocketTransport(asyncio.Transport):
 
     async def send_file(self, region: FileRegion, *, is_exclusive: bool) -> int:
         """As on the stock loop, reading is paused meanwhile, unless the protocol resumes it."""
+        require_own_loop(self._callbacks, "loop.sendfile()")
         connection, adapter = self._connection, self._adapter
         if connection.output is not Output.OPEN:
             raise RuntimeError(adapter.write_refusal or "Transport is closing")

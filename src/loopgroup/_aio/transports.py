@@ -17,7 +17,7 @@ from .._channel.opening import open_connection
 from .._channel.sockets import accept
 from .._turn.turn import Turn
 from .datagrams import DatagramBatches
-from .foreign import guarded, on_own_loop
+from .foreign import guarded, on_own_loop, require_own_loop
 from .transport import SocketTransport
 
 if TYPE_CHECKING:  # The stubs leave out the private names.
@@ -168,6 +168,7 @@ class TransportLoop(_StockLoop):  # type: ignore[misc]
         context: Context | None,
         kind: type[_Transport] = _Transport,
     ) -> SocketTransport:
+        require_own_loop(self.turn.callbacks, "opening a transport")
         self._ensure_fd_no_transport(sock)
         connection = open_connection(self.turn, sock, extra and extra.get("peername"))
         transport = self.make_transport(connection, protocol, context, kind)

@@ -327,6 +327,7 @@ class EventLoopGroup(Submitter, Registrar, Serving, Connecting, concurrent.futur
         return self._lifetime.termination
 
     def __enter__(self) -> Self:
+        self._lifetime.enter_block()
         return self
 
     @protected

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 from .._bridge.cancellation import is_ctrl_c, leave_block, mark_abandoned, must_not_wait
@@ -11,6 +12,7 @@ from .._interrupts import protected
 from .._locks import Lock
 from .._loop.event_loop import EventLoop, own_shutdown, thread_of
 from .._loop.host import HostQueue
+from .._loop.host_guard import guarded_host
 from .._loop.options import Options
 from .._loop.shutdown import Shutdown
 from .._turn.lifecycle import Phase
@@ -33,6 +35,7 @@ class Lifetime:
         self._end = Promise(self.refuse_deadlock)
         self.termination = self._end.future
         self.host: HostQueue | None = None  # Set once, on entering an async block.
+        self._guards = contextlib.ExitStack()  # The block's thread only.
         self._lock = Lock()
         self._shutdown: Shutdown | None = None  # Any thread, holding _lock.
         self._watchdog = Watchdog(name, self._threads, blocked_after) if blocked_after else None
@@ -72,10 +75,22 @@ class Lifetime:
         for shutdown in self._shutdowns():
             shutdown.join()
 
+    @protected
+    def enter_block(self) -> None:
+        self._guards.enter_context(guarded_host(self._options.wrong_thread))
+
     def exit_block(self, error: BaseException | None) -> None:
-        if self._is_forked():
-            return
+        with self._guards:
+            if not self._is_forked():
+                self._prepare_exit(error)
+                self._block_until_ended(error)
+
+    def _prepare_exit(self, error: BaseException | None) -> None:
         self.refuse_deadlock("leaving the group's block")
+        if error is not None:
+            explain_sharing(error)
+
+    def _block_until_ended(self, error: BaseException | None) -> None:
         interrupt = None
         while True:
             try:
@@ -96,20 +111,24 @@ class Lifetime:
     @protected
     def enter_async_block(self) -> None:
         if self.host is None:
-            self.host = HostQueue(self._name, self._options.wrong_thread)
+            self.host = HostQueue(self._name)
+            self.enter_block()
 
     async def exit_async_block(self, error: BaseException | None) -> None:
         if self._is_forked():
             return
-        self.refuse_deadlock("leaving the group's block")
-        if error is not None:
-            explain_sharing(error)  # Which also frees any job that it left stranded.
+        self._prepare_exit(error)
         try:
             shutdown = self.begin_shutdown(abort=error is not None)
             ended = Waiter()
             self.termination.add_done_callback(ended.wake)
             await leave_block(ended, error, shutdown.abort, lambda: self._conclude(error))
         finally:
+            self._leave_host()
+
+    @protected
+    def _leave_host(self) -> None:
+        with self._guards:
             if self.host is not None:
                 self.host.close()
 

@@ -74,7 +74,7 @@ class Nursery:
         traceback: TracebackType | None,
     ) -> bool:
         if error is not None:
-            explain_sharing(error)  # Which also frees any child that it left stranded.
+            explain_sharing(error)
         original, error = error, _without_grouped_cancellations(error)
         leaving = error
         try:

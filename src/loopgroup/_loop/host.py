@@ -20,9 +20,6 @@ from .._interrupts import protected
 from .._locks import Lock
 from .._turn.job import Job, Library, Stage
 from .._turn.jobs import log_report
-from .._turn.trio_guard import guarded_run
-from .._turn.wrong_thread import WrongThreadPolicy
-from .host_guard import guarded_loop
 
 
 class _TrioTasks:
@@ -51,14 +48,12 @@ class _AsyncioTasks:
 class HostQueue:
     """Made and closed by a task of the host. Any thread may use the rest."""
 
-    def __init__(self, name: str, wrong_thread: WrongThreadPolicy) -> None:
+    def __init__(self, name: str) -> None:
         self.name = f"the host of {name}"
         self.report: Callable[[dict[str, Any]], None] = log_report
         tasks = _TrioTasks() if in_trio() else _AsyncioTasks()
         self.library: Library = tasks
         self._post = tasks.post
-        self._guard = contextlib.ExitStack()
-        self._guard.enter_context(guarded_run() if in_trio() else guarded_loop(wrong_thread))
         self.lock = Lock()
         # Any thread, holding lock.
         self.failures: weakref.WeakSet[Failure] = weakref.WeakSet()
@@ -81,7 +76,6 @@ class HostQueue:
             accepted = list(self._unfinished)
         for job in accepted:
             self._start(job)  # An asyncio loop that is about to end might drop the callback.
-        self._guard.close()
 
     @protected
     def _offer(self, job: Job) -> None:

@@ -1,4 +1,4 @@
-"""The wrong-thread policy, for a host that runs asyncio's own loop.
+"""The wrong-thread policy, for the trio run or asyncio loop where a block was opened.
 
 A job that sets an event of the host's reaches that loop's `call_soon`, which would queue
 the callback and leave the loop asleep.
@@ -14,12 +14,14 @@ from threading import get_ident
 from typing import Any
 
 from .._aio.private import AsyncioLoop
+from .._bridge.waiter import in_trio, running_task
 from .._errors import WrongThreadError
-from .._turn.wrong_thread import WrongThreadPolicy, wakes_a_task
+from .._turn.trio_guard import guarded_run
+from .._turn.wrong_thread import WrongThreadPolicy, pass_on_if_done
 
 
 class _Guard:
-    def __init__(self, loop: asyncio.BaseEventLoop, policy: WrongThreadPolicy) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, policy: WrongThreadPolicy) -> None:
         self._loop = loop
         self._policy = policy
         self._stock = loop.call_soon
@@ -40,18 +42,28 @@ class _Guard:
                 strict = loop.get_debug()
                 self._policy.complain("loop.call_soon()", self._thread_id, must_raise=strict)
         except WrongThreadError:
-            if wakes_a_task(args):
-                loop.call_soon_threadsafe(callback, *args, context=context)
+            pass_on_if_done(callback, args, context)
             raise
         return loop.call_soon_threadsafe(callback, *args, context=context)
 
 
-@contextlib.contextmanager
-def guarded_loop(policy: WrongThreadPolicy) -> Iterator[None]:
+def guarded_host(policy: WrongThreadPolicy) -> contextlib.AbstractContextManager[None]:
+    """Watch whatever runs the calling task, if there is one."""
+    if running_task() is None:
+        return contextlib.nullcontext()
+    if in_trio():
+        return guarded_run()
     loop = asyncio.get_running_loop()
-    if isinstance(loop, AsyncioLoop) or not isinstance(loop, asyncio.BaseEventLoop):
-        yield  # Ours guards itself, and another kind may not bear being patched.
-        return
+    # Ours guards itself. Another kind's call_soon_threadsafe might call its call_soon.
+    if isinstance(loop, AsyncioLoop) or not (
+        isinstance(loop, asyncio.BaseEventLoop) or type(loop).__module__ == "uvloop"
+    ):
+        return contextlib.nullcontext()
+    return _guarded_loop(loop, policy)
+
+
+@contextlib.contextmanager
+def _guarded_loop(loop: asyncio.AbstractEventLoop, policy: WrongThreadPolicy) -> Iterator[None]:
     patches = vars(loop)
     if "call_soon" not in patches:
         patches["call_soon"] = _Guard(loop, policy).call_soon

@@ -12,7 +12,7 @@ from typing import Any
 from .._errors import WrongThreadError
 from .._interrupts import protected
 from .waker import Waker
-from .wrong_thread import WrongThreadPolicy, wakes_a_task
+from .wrong_thread import WrongThreadPolicy, pass_on_if_done
 
 # Compiled, this name is the C function, which an import could not assign to.
 get_ident: Callable[[], int]
@@ -305,7 +305,6 @@ def _hand_over_callback(callbacks: Callbacks, handle: Handle, args: tuple[Any, .
     try:
         callbacks.complain("loop.call_soon()")
     except WrongThreadError:
-        if wakes_a_task(args):
-            callbacks.post(handle)
+        pass_on_if_done(handle.callback, args, handle.context)
         raise
     callbacks.post(handle)

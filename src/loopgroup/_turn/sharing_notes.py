@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import traceback
 
-from .trio_guard import fail_stranded_tasks
+from .._anyio_private import backend_module
+from .._bridge.waiter import in_trio
 from .wrong_thread import SHARING_REMEDY
 
 _OTHER_LOOP = (
@@ -28,6 +29,8 @@ _SYMPTOMS = {
     "trio.run received unrecognized yield message": _OUTSIDE_ASYNCIO,
     "must be called from async context": _OUTSIDE_TRIO,
 }
+# What anyio's asyncio objects raise when they look for the running task, and find none.
+_NO_ASYNCIO_TASK = ("no running event loop", "cannot create weak reference to 'NoneType'")
 
 
 def explain_sharing(error: BaseException) -> None:
@@ -43,20 +46,21 @@ def explain_sharing(error: BaseException) -> None:
             unseen += each.exceptions
         elif (note := _note_for(each)) and note not in getattr(each, "__notes__", ()):
             each.add_note(note)
-            if note is _OUTSIDE_TRIO:
-                fail_stranded_tasks(each)
         if each.__cause__ is not None:
             unseen.append(each.__cause__)
 
 
 def _note_for(error: BaseException) -> str | None:
-    if type(error) in (RuntimeError, TypeError, ValueError) and error.args:
-        message = error.args[0] if isinstance(error.args[0], str) else ""
-        return next((note for symptom, note in _SYMPTOMS.items() if symptom in message), None)
     if isinstance(error, AttributeError) and error.name in ("task", "runner"):
-        modules = [
-            f.f_globals.get("__name__", "") for f, _ in traceback.walk_tb(error.__traceback__)
-        ]
-        if modules and modules[-1].startswith("trio."):
-            return _OUTSIDE_TRIO
-    return None
+        return _OUTSIDE_TRIO if _came_from(error, "trio.") else None
+    if type(error) not in (RuntimeError, TypeError, ValueError) or not error.args:
+        return None
+    message = error.args[0] if isinstance(error.args[0], str) else ""
+    if message.startswith(_NO_ASYNCIO_TASK) and _came_from(error, backend_module("asyncio")):
+        return _OUTSIDE_ASYNCIO if _came_from(error, "trio.") or in_trio() else None
+    return next((note for symptom, note in _SYMPTOMS.items() if symptom in message), None)
+
+
+def _came_from(error: BaseException, module: str) -> bool:
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(frame.f_globals.get("__name__", "").startswith(module) for frame in frames)

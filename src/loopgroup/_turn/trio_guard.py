@@ -8,7 +8,7 @@ way to notice, so this relies on its private names, which a test watches.
 from __future__ import annotations
 
 import contextlib
-import traceback
+import sys
 from collections.abc import Iterator
 from threading import get_ident
 from typing import Any
@@ -17,7 +17,12 @@ import outcome
 import trio
 
 from .._errors import WrongThreadError
+from .._locks import global_lock
 from .wrong_thread import SHARING_REMEDY
+
+_stock_reschedule = trio.lowlevel.reschedule
+_lock = global_lock()
+_blocks: list[None] = []  # One for each, in any run. Any thread, holding _lock.
 
 
 @contextlib.contextmanager
@@ -27,12 +32,33 @@ def guarded_run() -> Iterator[None]:
     if not hasattr(runner, "loopgroup_blocks"):
         runner.__class__ = _guarded(type(runner), get_ident())
     runner.loopgroup_blocks.append(None)
+    with _lock:
+        _blocks.append(None)
+        _install(_reschedule)
     try:
         yield
     finally:
+        with _lock:
+            _blocks.pop()
+            if not _blocks:
+                _install(_stock_reschedule)
         runner.loopgroup_blocks.pop()
         if not runner.loopgroup_blocks:
             runner.__class__ = type(runner).__base__
+
+
+def _install(reschedule: Any) -> None:
+    for module in ("trio._core", "trio.lowlevel"):
+        vars(sys.modules[module])["reschedule"] = reschedule
+
+
+@trio.lowlevel.enable_ki_protection
+def _reschedule(task: Any, *args: Any, **kwargs: Any) -> None:
+    """Trio's own goes through the caller's run, and raises too late on a thread that has none."""
+    if hasattr(task._runner, "loopgroup_blocks"):
+        task._runner.reschedule(task, *args, **kwargs)
+    else:
+        _stock_reschedule(task, *args, **kwargs)
 
 
 def _guarded(stock: Any, thread_id: int) -> type:
@@ -50,20 +76,6 @@ def _guarded(stock: Any, thread_id: int) -> type:
     return type(stock.__name__, (stock,), members)
 
 
-def fail_stranded_tasks(error: BaseException) -> None:
-    """If `error` came of waking trio tasks from outside trio, end their waits."""
-    stranded: list[Any] = []
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        place = frame.f_globals.get("__name__"), frame.f_code.co_name
-        if place == ("trio._core._parking_lot", "unpark"):
-            stranded = frame.f_locals.get("tasks", [])
-        elif place == ("trio._sync", "set"):
-            stranded = list(frame.f_locals["self"]._tasks)
-        elif place == ("trio._core._generated_run", "reschedule"):
-            for task in stranded or [frame.f_locals["task"]]:
-                _fail_wait(task)
-
-
 def _fail_wait(task: Any) -> None:
     def refuse_to_abort(_raise_cancel: object) -> trio.lowlevel.Abort:
         return trio.lowlevel.Abort.FAILED
@@ -74,7 +86,7 @@ def _fail_wait(task: Any) -> None:
                 f"{task.name} waited on a trio object that is shared with another thread, and "
                 f"sharing trio's objects between loops cannot work. {SHARING_REMEDY}"
             )
-            trio.lowlevel.reschedule(task, outcome.Error(error))
+            _stock_reschedule(task, outcome.Error(error))
 
     task._abort_func = refuse_to_abort  # Its own would look for it in the line, and fail.
     with contextlib.suppress(trio.RunFinishedError):

@@ -8,7 +8,9 @@ import sys
 import sysconfig
 import threading
 import traceback
+from contextvars import Context
 from types import FrameType
+from typing import Any
 
 from .._errors import WrongThreadError, logger
 from .._locks import Lock
@@ -41,7 +43,7 @@ class WrongThreadPolicy:
     def complain(self, call: str, owner_id: int, *, must_raise: bool) -> None:
         """Raise, or else warn, once for each place in the user's code."""
         if self._raises or must_raise:
-            raise WrongThreadError(f"{_describe(call, owner_id)} {SHARING_REMEDY}")
+            raise refusal(call, owner_id)
         frame = sys._getframe()
         while frame.f_back is not None and _package_of(frame) == "loopgroup":
             frame = frame.f_back
@@ -59,12 +61,22 @@ class WrongThreadPolicy:
         )
 
 
-def wakes_a_task(args: tuple[object, ...]) -> bool:
-    """Whether these are the arguments of a future's callback, which is passed on regardless.
+def refusal(call: str, owner_id: int) -> WrongThreadError:
+    return WrongThreadError(f"{_describe(call, owner_id)} {SHARING_REMEDY}")
 
-    A future cannot be set twice, and a task that missed the news could not even be cancelled.
+
+def pass_on_if_done(callback: Any, args: tuple[Any, ...], context: Context | None) -> None:
+    """If a refused call was for a future's callback, have that future's loop run them all.
+
+    A future cannot be set twice, and drops its other callbacks at the first error. A task that
+    missed the news could not even be cancelled.
     """
-    return len(args) == 1 and asyncio.isfuture(args[0]) and args[0].done()
+    if len(args) != 1 or not asyncio.isfuture(future := args[0]) or not future.done():
+        return
+    # Some versions of asyncio still list the one that is being scheduled.
+    others = [each for each in getattr(future, "_callbacks", None) or () if each[0] is not callback]
+    for each, its_context in [(callback, context), *others]:
+        future.get_loop().call_soon_threadsafe(each, future, context=its_context)
 
 
 def _describe(call: str, owner_id: int) -> str:
