@@ -139,6 +139,11 @@ def queues_rows():
             yield f"queue-{python}-{size}", work, f"{python} loopgroup {size}", *peers
 
 
+def broadcast_rows():
+    work = "`broadcast` to 20 channels from another loop, for each CPU second"
+    yield "broadcast-other", work, "other", *only("from their own", "own")
+
+
 def asgi_rows():
     ours, workers = "burn loopgroup 2", only("`uvicorn --workers 2`", "burn uvicorn 2")
     work = "An app that burns 1 ms, two loops, 3.14t"
@@ -151,7 +156,7 @@ ROWS = [
     Row(name, rows.__name__.removesuffix("_rows"), *rest)
     for rows in (
         *(echo_rows, shapes_rows, idle_rows, ping_pong_rows, tls_rows),
-        *(cores_rows, handler_time_rows, calls_rows, queues_rows, asgi_rows),
+        *(cores_rows, handler_time_rows, calls_rows, queues_rows, broadcast_rows, asgi_rows),
     )
     for name, *rest in rows()
 ]

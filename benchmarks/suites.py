@@ -124,6 +124,10 @@ def queues(bench):
     }
 
 
+def broadcast(bench):
+    return {place: partial(bench.script, "broadcast.py", place) for place in ("own", "other")}
+
+
 def scale(bench):
     call = partial(bench.script, "calls.py", warm_up=0)
     return {
@@ -192,6 +196,7 @@ SUITES = {
         handler_time,
         calls,
         queues,
+        broadcast,
         scale,
         asgi,
     )

@@ -236,6 +236,19 @@ async def test_a_socket_closed_before_its_transport_leaves_its_number_alone(clos
             assert reused.recv(99, socket.MSG_DONTWAIT) == b"not the loop's"
 
 
+async def test_that_number_is_free_for_the_programs_next_socket():
+    ours, peer = socket.socketpair()
+    transport, protocol = await asyncio.get_running_loop().create_connection(Recorder, sock=ours)
+    with ours.dup(), peer:
+        number = ours.fileno()
+        ours.close()
+        transport.close()
+        await protocol.lost
+        await asyncio.sleep(0.001)
+        with pytest.raises(OSError, match="Bad file descriptor"):
+            os.fstat(number)
+
+
 def test_closing_the_loop_lets_a_close_finish(selector):
     async def answer():
         transport, protocol = await asyncio.get_running_loop().create_connection(

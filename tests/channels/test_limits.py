@@ -105,6 +105,30 @@ async def test_a_broadcast_is_one_post_for_a_loop_and_keeps_its_place(loop):
         theirs.close()
 
 
+async def test_a_burst_of_broadcasts_keeps_its_place_among_writes_jobs_and_a_move(group, loop):
+    members, pairs = ChannelGroup(), [socket.socketpair() for _ in range(2)]
+    first, second = [await loop.register(ours) for ours, _ in pairs]
+    members.add(first)
+    members.add(second)
+    runs = [bytes(range(start, start + 40)) for start in (0, 40, 80, 120)]
+    between = [
+        lambda: loop.execute(first.write_and_flush, b"job"),
+        lambda: first.write_and_flush(b"write"),
+        lambda: group.loops[1].submit(second.move_to, group.loops[1]),
+        lambda: members.broadcast(b"most", exclude=first),
+    ]
+    with parked(loop):
+        for run, step in zip(runs, between, strict=True):
+            for number in run:
+                members.broadcast(bytes([number]))
+            step()
+            settle(group.loops[1])
+    assert read_exactly(pairs[0][1], 168) == b"%bjob%bwrite%b%b" % tuple(runs)
+    assert read_exactly(pairs[1][1], 164) == b"".join(runs) + b"most"
+    for _, theirs in pairs:
+        theirs.close()
+
+
 async def test_joining_and_leaving_a_group_keeps_nothing(loop, ours):
     channel, members = await loop.register(ours), ChannelGroup()
     members.add(channel)
@@ -113,6 +137,21 @@ async def test_joining_and_leaving_a_group_keeps_nothing(loop, ours):
     del members
     gc.collect()
     assert reference() is None
+
+
+async def test_cancelled_drains_do_not_pile_up_behind_a_busy_loop(loop, ours):
+    async def cancel_drains(times):
+        for _ in range(times):
+            with anyio.move_on_after(0):
+                await channel.drain()
+
+    channel = await loop.register(ours)
+    with parked(loop), memory_kept() as kept:
+        await cancel_drains(50)
+        before = kept()
+        await cancel_drains(200)
+        assert kept() - before < 200 * 50
+    await channel.drain()
 
 
 async def test_a_cancelled_wait_keeps_nothing(loop, ours):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from .._interrupts import protected
 from .._locks import Lock, is_interpreted
 from .waiter import ThreadWaiter, Waiter, wake_all
@@ -141,3 +143,15 @@ class ParkingLot:
 @protected
 def _leave_whole(lot: ParkingLot, waiter: Waiter) -> None:
     lot.leave(waiter)
+
+
+async def wait_until(
+    lot: ParkingLot, condition: Callable[[], bool], before_waiting: Callable[[], object] = int
+) -> None:
+    """Whoever makes the condition true must wake the lot afterwards."""
+    while True:
+        waiter = lot.enter()  # Before looking, so that a change cannot slip in between.
+        if condition():
+            return lot.leave(waiter)
+        before_waiting()
+        await lot.wait(waiter)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, overload
 import anyio
 
 from .._bridge.future import Future
+from .._bridge.parking_lot import wait_until
 from .._bridge.waiter import checkpoint
 from .._checks import require_seconds
 from .._hostnames import to_ascii
@@ -20,7 +21,6 @@ from .blame import require_loop
 from .core import Core
 from .datagram import DatagramConnection
 from .handshake import require_context
-from .mailbox import wait_until
 from .pipeline import Pipeline
 from .reader import BY_USER
 from .states import Input

@@ -27,6 +27,8 @@ cdef class Core(Receiver):
     cpdef write(self, message)
     cpdef flush(self)
     cpdef write_and_flush(self, message)
+    @cython.locals(call=tuple)
+    cpdef write_broadcasts(self, list calls)
     cpdef send(self, message)
     @cython.locals(had_sender=bint)
     cpdef _send_now(self, message)

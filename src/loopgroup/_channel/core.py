@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from .._errors import PeerError, logger
 from . import claims, closing, sockets
+from .calls import Call
 from .chain import Chain
 from .connection import Connection
 from .events import ServerDraining
@@ -128,6 +129,10 @@ class Core(Receiver):
         self.write(message)
         self.flush()
 
+    def write_broadcasts(self, calls: list[Call]) -> None:
+        for call in calls:
+            self.write_and_flush(call[1])
+
     def send(self, message: Any) -> None:
         """Write and flush, for a task that gets any error in place of the handlers."""
         if self.chain.file_writer is None:
@@ -200,6 +205,7 @@ class Core(Receiver):
 
     def drain(self, number: int) -> None:
         self._drain = max(self._drain, number)
+        self.flush()
         if self.mailbox.is_closed:
             self.on_drained()
         else:

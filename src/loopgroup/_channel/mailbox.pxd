@@ -3,6 +3,7 @@ cimport cython
 from .._bridge.parking_lot cimport ParkingLot
 from .._bridge.waiter cimport Waiter
 from .._turn.turn cimport Turn
+from .calls cimport Calls
 from .connection cimport Connection
 from .inbox cimport Inbox
 from .receiver cimport flag
@@ -20,9 +21,10 @@ cdef class Mailbox:
     cdef Turn _turn
     cdef Inbox _inbox
     cdef ParkingLot _senders, _watchers
-    cdef object _calls, _stream, _close_future, _listeners
+    cdef Calls _calls
+    cdef object _stream, _close_future, _listeners
     cdef readonly unsigned long thread_id
-    cdef tuple _running
+    cdef list _running
     cdef Py_ssize_t _posted_size, _posted_weight, _buffered_before
     cdef readonly Py_ssize_t drains
     cdef public Py_ssize_t drained
@@ -35,15 +37,16 @@ cdef class Mailbox:
     cpdef bint is_owner(self) except -1
     cpdef refuse_if_forked(self)
     cpdef bint post(self, fn, tuple args, Py_ssize_t size=*) except -1
+    @cython.locals(size=Py_ssize_t)
     cpdef Turn enqueue(self, tuple call)
-    @cython.locals(size=Py_ssize_t, call=tuple)
-    cpdef run_next(self)
+    @cython.locals(calls=list, call=tuple, size=Py_ssize_t)
+    cpdef run_next(self, Py_ssize_t count=*)
     cpdef run_posted(self)
     cpdef count_held(self, Py_ssize_t size, int sign)
     cdef _count(self, Py_ssize_t size, int sign)
     @cython.locals(has_room=bint)
     cdef _follow_congestion(self)
-    cpdef Py_ssize_t backlog(self) except -1
+    cpdef bint has_backlog(self, Py_ssize_t limit) except -1
     cdef Py_ssize_t _backlog(self) except -1
     cpdef bint is_writable(self) except -1
     cpdef bint is_output_over(self) except -1

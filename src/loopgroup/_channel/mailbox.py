@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections import deque
 from collections.abc import Callable
 from threading import get_ident
-from typing import Any, TypeAlias
+from typing import Any
 
 from .._bridge.future import Future, Promise
 from .._bridge.parking_lot import ParkingLot
@@ -15,15 +14,11 @@ from .._bridge.waiter import Waiter
 from .._interrupts import protected
 from .._locks import Lock, global_lock, is_interpreted
 from .._turn.turn import Turn
+from .calls import STEP, Call, Calls
 from .connection import Connection
 from .inbox import NOTHING, Inbox
 from .reader import BY_FULL_INBOX
 from .states import Output
-
-# A function, its arguments, and the size of the message among them, or -1. With no function,
-# it is a broadcast, which all its members share, and the arguments are the message.
-Call: TypeAlias = tuple[Callable[..., object] | None, Any, int]
-STEP = -2  # In place of a size: an operation's step, which may not run inside another call.
 
 # What a message on its way from another thread counts for at least.
 _LEAST_WEIGHT = 256
@@ -62,8 +57,8 @@ class Mailbox:
         # 0 while the channel moves. A thread only ever writes or erases its own id, so any
         # thread can tell, without the lock, whether it is the owner.
         self.thread_id = get_ident()
-        self._calls: deque[Call] | None = None
-        self._running: Call | None = None  # Only the loop sets it.
+        self._calls: Calls | None = None
+        self._running: list[Call] | None = None  # Only the loop sets it.
         self._posted_size = self._posted_weight = self._buffered_before = 0
         # Messages on their way took the backlog past the high water mark. Only the loop clears it.
         self.is_congested = False
@@ -110,11 +105,12 @@ class Mailbox:
     def enqueue(self, call: Call) -> Turn:
         """The caller must have the loop that this returns call run_next(), or else abandon()."""
         self.refuse_if_forked()
+        size = call[2]
         with self._lock:
             if self._calls is None:
-                self._calls = deque()
+                self._calls = Calls()
             self._calls.append(call)
-            self._count(call[2], 1)
+            self._count(size, 1)
             return self._turn
 
     def abandon(self, turn: Turn) -> bool:
@@ -128,39 +124,43 @@ class Mailbox:
         del dropped  # Only now, since it may run a finalizer.
         return True
 
-    def run_next(self) -> None:
-        if not self.is_owner():
-            return  # The channel has moved, and catches up there.
-        with self._lock:
-            if self._calls is None:
-                return
-            self._running = call = self._calls.popleft()
-            self._buffered_before = self.connection.writer.buffered()
-            if not self._calls:
-                self._calls = None
-        fn, args, size = call
-        try:
-            if fn is None:
-                self.owner.write_and_flush(args)
-            else:
-                fn(*args)
-        finally:
+    def run_next(self, count: int = 1) -> None:
+        # If the channel has moved, it catches up there.
+        while count > 0 and self.is_owner():
             with self._lock:
-                if self._running is call:  # Or else it moved the channel, which is busy there.
-                    self._running = None
-                self._count(size, -1)  # Last, so that the bytes are never counted nowhere.
+                if self._calls is None:
+                    return
+                self._running = calls = self._calls.take(count)
+                self._buffered_before = self.connection.writer.buffered()
+                if self._calls.is_empty():
+                    self._calls = None
+            count -= len(calls)
+            fn, args, size = calls[0]
+            try:
+                if fn is None:
+                    self.owner.write_broadcasts(calls)
+                else:
+                    fn(*args)
+            finally:
+                with self._lock:
+                    if self._running is calls:  # Or else it moved the channel, which is busy there.
+                        self._running = None
+                    for call in calls:  # Last, so that the bytes are never counted nowhere.
+                        self._count(call[2], -1)
             if size >= 0 and self.is_congested:
                 self._follow_congestion()
+
+    def _waiting(self) -> list[Call]:
+        with self._lock:
+            return [] if self._calls is None else self._calls.waiting()
 
     def run_posted(self) -> None:
         """On the loop, before a call that must not overtake what other threads have written."""
         # Read without the lock: a post that came before this call is seen all the same.
         if self._calls is None or self._running is not None or self.owner.chain.has_sender:
             return
-        with self._lock:
-            sizes = [call[2] for call in self._calls or ()]
-        for size in sizes:
-            if size == STEP:
+        for call in self._waiting():
+            if call[2] == STEP:
                 break
             self.run_next()  # Its reminder will run a later call, or none.
 
@@ -175,7 +175,7 @@ class Mailbox:
         if size >= 0:
             self._posted_size += sign * size
             self._posted_weight += sign * max(size, _LEAST_WEIGHT)
-            if sign > 0 and self._backlog() > self.connection.high_water:
+            if sign > 0 and not self.is_congested and self._backlog() > self.connection.high_water:
                 self.is_congested = True
 
     def _follow_congestion(self) -> None:
@@ -196,17 +196,17 @@ class Mailbox:
 
     def catch_up(self) -> None:
         """After a move: the reminders went to the old loop, and nothing may overtake them."""
-        with self._lock:
-            waiting = 0 if self._calls is None else len(self._calls)
-        for _ in range(waiting):
+        for _ in self._waiting():
             self.run_next()
 
     # ---- Sending ----
 
-    def backlog(self) -> int:
-        """About how much memory the unsent messages take."""
+    def has_backlog(self, limit: int) -> bool:
+        """Whether the unsent messages take more memory than `limit`."""
+        if self._posted_weight + self.connection.writer.buffered() <= limit:
+            return False
         with self._lock:
-            return self._backlog()
+            return self._backlog() > limit
 
     def _backlog(self) -> int:
         if self._running is None:
@@ -217,7 +217,8 @@ class Mailbox:
         with self._lock:
             if self._running is None or not self.is_owner():
                 return self._backlog() - self._posted_weight + self._posted_size
-            return self._posted_size - max(self._running[2], 0) + self.connection.writer.buffered()
+            taken_over = sum([max(call[2], 0) for call in self._running])
+            return self._posted_size - taken_over + self.connection.writer.buffered()
 
     def is_writable(self) -> bool:
         connection = self.connection
@@ -347,11 +348,15 @@ class Mailbox:
 
     # ---- Waiting for the rest ----
 
-    def next_drain(self) -> int:
+    def ask_for_drain(self) -> int:
+        """Return the number that `drained` will reach."""
         self.refuse_if_forked()
         with self._lock:
-            self.drains += 1
-            return self.drains
+            last = None if self._calls is None else self._calls.last()
+            if last is not None and last[0] == self.owner.drain:
+                return int(last[1][0])  # Or cancelled waits would pile up behind a busy loop.
+            self.drains = number = self.drains + 1
+        return number if self.post(self.owner.drain, (number,)) else 0
 
     def watchers(self) -> ParkingLot:
         self.refuse_if_forked()
@@ -418,18 +423,6 @@ class Mailbox:
 def _post(mailbox: Mailbox, call: Call) -> bool:
     turn = mailbox.enqueue(call)
     return turn.jobs.post(mailbox.run_next) or not mailbox.abandon(turn)
-
-
-async def wait_until(
-    lot: ParkingLot, condition: Callable[[], bool], before_waiting: Callable[[], object] = int
-) -> None:
-    """Whoever makes the condition true must wake the lot afterwards."""
-    while True:
-        waiter = lot.enter()  # Before looking, so that a change cannot slip in between.
-        if condition():
-            return lot.leave(waiter)
-        before_waiting()
-        await lot.wait(waiter)
 
 
 def _note_fork() -> None:

@@ -10,15 +10,16 @@ from typing import Any
 import outcome
 
 from .._bridge.cancellation import INTERRUPTIONS, Ending, wait_for
+from .._bridge.parking_lot import wait_until
 from .._bridge.waiter import Waiter, checkpoint
 from .._errors import LoopClosedError, PeerError
 from .._turn.executor import raise_if_cancelled
 from .._turn.turn import Turn
 from .blame import about, broken_error, closed_error, output_error
+from .calls import STEP
 from .core import Core
 from .file_region import BinaryFile, FileRegion
 from .handshake import shake_hands
-from .mailbox import STEP, wait_until
 from .states import Output
 from .timers import suspend_timers
 
@@ -93,16 +94,14 @@ def _require_open(core: Core) -> None:
 
 async def wait_drained(core: Core) -> None:
     mailbox = core.mailbox
-    number = mailbox.next_drain()
-    if mailbox.post(core.drain, (number,)):
-        await wait_until(mailbox.watchers(), lambda: mailbox.drained >= number)
+    number = mailbox.ask_for_drain()
+    await wait_until(mailbox.watchers(), lambda: mailbox.drained >= number)
 
 
 async def drain(core: Core) -> None:
     mailbox, connection = core.mailbox, core.connection
     if mailbox.is_owner():
-        mailbox.run_posted()
-    mailbox.call(core.flush)
+        core.flush()
     await wait_drained(core)
     await checkpoint()
     if mailbox.refusals and core.refusals is not None:
@@ -165,7 +164,7 @@ async def _release(core: Core) -> tuple[socket.socket, bytes] | None:
         if connection.lost_output or connection.dropped_write:
             raise output_error(mailbox)
         _require_open(core)
-        if mailbox.backlog() or connection.writer.has_unsent() or core.is_sending_file():
+        if mailbox.has_backlog(0) or connection.writer.has_unsent() or core.is_sending_file():
             return operation.succeed()
         unread = connection.reader.take()  # Datagrams cannot be given back as bytes.
         held = core.chain.take_buffered() + (unread if type(unread) is bytes else b"")

@@ -10,11 +10,11 @@ from typing import Any
 
 import anyio
 
+from .._bridge.parking_lot import wait_until
 from .._bridge.waiter import checkpoint
 from .blame import input_error, output_error
 from .core import Core
 from .inbox import NOTHING
-from .mailbox import wait_until
 from .outbound import as_bytes
 from .refusals import current_sender
 from .weights import size_of, snapshot

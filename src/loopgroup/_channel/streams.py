@@ -10,6 +10,7 @@ import anyio
 from anyio.abc import ObjectStream, SocketStream, UDPSocket
 
 from .._bridge.cancellation import INTERRUPTIONS
+from .._bridge.parking_lot import wait_until
 from .._bridge.waiter import checkpoint
 from . import operations
 from .attributes import attributes_of
@@ -17,7 +18,6 @@ from .blame import broken_error
 from .core import Core
 from .file_region import BinaryFile
 from .inbox import NOTHING
-from .mailbox import wait_until
 from .stream_io import StreamIO
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ class _Stream:
             with anyio.move_on_after(_ABORT_GRACE, shield=True):
                 await wait_until(watchers, lambda: mailbox.is_closed)
             raise
-        if mailbox.backlog():  # Sends that the close overtook, which the loop has yet to drop.
+        if mailbox.has_backlog(0):  # Sends that the close overtook, which the loop has yet to drop.
             await operations.wait_drained(core)
         if mailbox.refusals and core.refusals is not None:
             for refusal in core.refusals.take_all():

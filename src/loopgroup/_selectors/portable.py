@@ -56,7 +56,8 @@ class PortableSelector:
         self.name = name
         self.waited = 0.0  # Loop thread only.
         self._has_refused = False  # Loop thread only.
-        self._is_stale = False  # Loop thread only. A socket was closed while it was watched.
+        # Loop thread only. Closed while they were watched: with a duplicate, epoll keeps them.
+        self._stale: set[int] = set()
         self._selector = selector
         with contextlib.ExitStack() as resources:
             resources.callback(selector.close)
@@ -79,7 +80,8 @@ class PortableSelector:
             # A modify() that failed has already dropped the key.
             with contextlib.suppress(KeyError):
                 self._selector.unregister(fd)
-            self._is_stale |= sock is not None and sock.fileno() != fd
+            if sock is not None and sock.fileno() != fd:
+                self._stale.add(fd)
 
     def _require_in_range(self, fd: int) -> None:
         """select() would accept it now, and then fail for every descriptor."""
@@ -108,7 +110,13 @@ class PortableSelector:
         ready = self._selector.select(timeout)
         self.waited = 0.0 if timeout == 0 else time.monotonic() - started
 
-        events: Events = [STALE, READ] if self._is_stale else []
+        events: Events = []
+        if self._stale:
+            # Their news either ends the wait for nothing, or passes for another descriptor's.
+            is_early = not ready and (timeout is None or self.waited < timeout)
+            trusted = [entry for entry in ready if entry[0].fd not in self._stale]
+            if is_early or len(trusted) < len(ready):
+                events, ready = [STALE, READ], trusted
         share = min(READ_LIMIT, max(TURN_READ_LIMIT // (len(ready) or 1), 1))
         for key, mask in ready:
             if key.data is self._bell:

@@ -248,14 +248,14 @@ class TimedJob(Job):
 class InternalCall(Runnable):
     """It keeps its place among the jobs, but takes no room and is never cancelled."""
 
-    __slots__ = ("_args", "_fn")
+    __slots__ = ("args", "fn")
 
     def __init__(self, fn: Callable[..., object], args: tuple[Any, ...]) -> None:
-        self._fn = fn
-        self._args = args
+        self.fn = fn
+        self.args = args  # Holding its queue's lock, until it is taken.
 
     def run(self) -> None:
-        self._fn(*self._args)
+        self.fn(*self.args)
 
 
 def report_failure(job: Job) -> None:

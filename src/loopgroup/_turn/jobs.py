@@ -37,6 +37,7 @@ _IS_COMPILED = not __file__.endswith(".py")
 _OPEN, _JOB, _AWAITED_JOB = Phase.OPEN, Kind.JOB, Kind.AWAITED_JOB
 _WAIT, _BYPASS = WhenFull.WAIT, WhenFull.BYPASS
 _QUEUED, _RUNNING, _ENDED = Stage.QUEUED, Stage.RUNNING, Stage.ENDED
+_MOST_COUNTED = 16  # A call that stood for any number would keep the loop from its sockets.
 
 
 def log_report(context: dict[str, Any]) -> None:
@@ -146,6 +147,17 @@ class JobQueue:
             self._queue[InternalCall(fn, args)] = None
             self._wake_if_runnable()
         return True
+
+    def post_counted(self, fn: Callable[[Any, int], object], argument: Any) -> bool:
+        """Post `fn(argument, 1)`; or if the same call is the last in the queue, raise its count."""
+        with self.lock:
+            last = next(reversed(self._queue), None)
+            if type(last) is InternalCall and last.fn is fn:
+                same, count = last.args
+                if count < _MOST_COUNTED and same == argument:
+                    last.args = same, count + 1
+                    return True
+        return self.post(fn, argument, 1)
 
     def _enqueue(self, job: Job, takes_room: bool) -> None:
         job.stage = _QUEUED
