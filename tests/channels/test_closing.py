@@ -192,6 +192,20 @@ async def test_only_the_default_timeout_counts_from_the_last_progress(make_group
             assert received + read_to_eof(theirs) == BIG
 
 
+async def test_a_delayed_acknowledgement_is_not_progress(make_group, pair):
+    clock = ManualClock()
+    async with make_group(1, clock=clock) as group:
+        channel = await group.register(pair[0])
+        channel.write_and_flush(BIG)
+        closed = channel.close()
+        await clock.advance(1)
+        await anyio.sleep(0.06)  # Linux delays one by 40 ms.
+        await clock.advance(9)
+        is_closed = closed.done()
+        channel.abort()
+    assert is_closed
+
+
 async def test_giving_up_resets_the_connection_and_is_reported(make_group, pair, caplog):
     caplog.set_level(logging.INFO, "loopgroup")
     clock, recorder = ManualClock(), Recorder()

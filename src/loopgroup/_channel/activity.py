@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from .writer import Writer
 
-# With more than this in its queue, the kernel is waiting for the peer to read, not for an ACK.
-_IN_FLIGHT = 16 * 1024
-
 
 class Activity:
     """Times on the loop's clock. Only a connection that someone has asked about keeps them."""
@@ -17,7 +14,7 @@ class Activity:
         self._writer = writer
         self.last_read = self._last_send = now
         self._delivered = writer.delivered()  # At the last look.
-        self._was_queued = False  # Whether more was then waiting for the peer.
+        self._was_queued = False  # Whether any was then waiting for the peer.
 
     def note_send(self, now: float) -> None:
         self._last_send = now
@@ -34,5 +31,5 @@ class Activity:
         queued = self._writer.sent - delivered
         if delivered != self._delivered and (queued or self._was_queued):
             self._last_send = now
-        self._delivered, self._was_queued = delivered, queued > _IN_FLIGHT
+        self._delivered, self._was_queued = delivered, queued > 0
         return now - self.last_read if is_reading else 0.0, now - self._last_send

@@ -7,12 +7,14 @@ import fcntl
 import functools
 import socket
 import struct
+import sys
 import termios
 from collections.abc import Callable
 from typing import Any
 
 from .._selectors.portable import receive_once
 
+_SIOCOUTQNSD = 0x894B
 _DISCARDED_READS = 128
 DISCARD_SIZE = 32 * 1024
 # socket.socket turns these two into enums, which costs more than most system calls.
@@ -62,6 +64,15 @@ def unacknowledged(sock: socket.socket) -> int:
     except (OSError, ValueError):
         return 0
     return count
+
+
+def untransmitted(sock: socket.socket) -> int:
+    """How much waits for the peer to make room. A delayed ACK alone does not change it."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError, ValueError):  # Only TCP tells the two apart.
+            count: int = struct.unpack("i", fcntl.ioctl(sock, _SIOCOUTQNSD, bytes(4)))[0]
+            return count
+    return unacknowledged(sock)
 
 
 def send_eof(sock: socket.socket) -> None:

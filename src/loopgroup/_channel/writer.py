@@ -69,7 +69,7 @@ class Writer:
 
     def delivered(self) -> int:
         """A count that changes whenever the peer takes bytes."""
-        return self.sent - sockets.unacknowledged(self._sock)
+        return self.sent - sockets.untransmitted(self._sock)
 
     def write(self, data: Any) -> None:
         if self.tls is None:
