@@ -102,6 +102,7 @@ async def test_streams_carry_bytes_both_ways(kind, secure, contexts, tmp_path):
         reader, writer = await opening
         assert connections, "the transport does not sit on a channel's connection"
         assert writer.get_extra_info("peername") == server.sockets[0].getsockname()
+        assert writer.get_extra_info("socket") is writer.get_extra_info("socket")
         assert (writer.get_extra_info("cipher") is not None) == secure
         writer.write(BULK)
         assert await reader.read() == BULK

@@ -8,6 +8,7 @@ import warnings
 from asyncio import trsock
 from collections.abc import Callable, Iterable
 from contextvars import Context
+from functools import cached_property
 from typing import Any
 
 from .._channel.connection import Connection
@@ -26,7 +27,6 @@ _AFTER_EOF = "Cannot call write() after write_eof()"
 _IN_SENDFILE = "unable to write; sendfile is in progress"
 
 _SOCKET_INFO: dict[str, Callable[[Connection], Any]] = {
-    "socket": lambda connection: trsock.TransportSocket(connection.sock),
     "sockname": lambda connection: connection.local_address,
     "peername": lambda connection: connection.remote_address,
 }
@@ -146,8 +146,15 @@ class SocketTransport(asyncio.Transport):
 
     # ---- asyncio's interface ----
 
+    @cached_property
+    def _socket(self) -> trsock.TransportSocket:
+        """Kept, because callers compare it, and two wrappers of one socket are unequal."""
+        return trsock.TransportSocket(self._connection.sock)
+
     def get_extra_info(self, name: str, default: Any = None) -> Any:
         tls = self._connection.writer.tls
+        if name == "socket":
+            return self._socket
         if name in _SOCKET_INFO:
             return _SOCKET_INFO[name](self._connection)
         if name in _TLS_INFO and tls is not None and tls.is_established:

@@ -212,7 +212,8 @@ class TransportLoop(_StockLoop):  # type: ignore[misc]
             if options.get("server_side"):
                 raise ValueError("Server side SSL needs a valid SSLContext")
             sslcontext = ssl.create_default_context()
-            sslcontext.check_hostname = bool(options.get("server_hostname"))
+            if not options.get("server_hostname"):
+                sslcontext.check_hostname = False
         transport = self._open_transport(rawsock, protocol, extra, server, context, _SSLTransport)
         try:
             transport.begin_tls(sslcontext, waiter, transport.start, **options)
