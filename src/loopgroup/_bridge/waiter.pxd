@@ -19,6 +19,8 @@ cdef Host _current_host()
 cdef class _YieldToAsyncio:
     pass
 
+cpdef bint is_trio_task() except -1
+
 cpdef checkpoint()
 
 cdef class Waiter:

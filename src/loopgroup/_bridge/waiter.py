@@ -128,11 +128,14 @@ class _YieldToAsyncio:
 _YIELD_TO_ASYNCIO = _YieldToAsyncio()
 
 
+def is_trio_task() -> bool:
+    """in_trio(), which a loop that has no guest can answer sooner."""
+    return getattr(_get_running_loop(), "loopgroup_host", None) is None and in_trio()
+
+
 def checkpoint() -> Awaitable[None]:
     """What anyio.lowlevel.checkpoint() does, without its backend lookup."""
-    if getattr(_get_running_loop(), "loopgroup_host", None) is None and in_trio():
-        return trio_checkpoint()
-    return _YIELD_TO_ASYNCIO
+    return trio_checkpoint() if is_trio_task() else _YIELD_TO_ASYNCIO
 
 
 class Waiter:

@@ -1,6 +1,6 @@
 cimport cython
 
-from .._bridge.waiter cimport Waiter, checkpoint
+from .._bridge.waiter cimport Waiter, checkpoint, is_trio_task
 from .core cimport Core
 from .mailbox cimport Mailbox
 

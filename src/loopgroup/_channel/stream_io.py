@@ -1,7 +1,7 @@
 """The receiving and sending of a channel's streams, for a task on any thread.
 
-Each call waits first and acts last, on the caller's own thread. So a call that is
-cancelled has done nothing.
+Each call acts after the last point at which it can be cancelled, on the caller's own thread.
+So a call that is cancelled has done nothing.
 """
 
 from __future__ import annotations
@@ -9,9 +9,10 @@ from __future__ import annotations
 from typing import Any
 
 import anyio
+from trio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled
 
 from .._bridge.parking_lot import wait_until
-from .._bridge.waiter import checkpoint
+from .._bridge.waiter import checkpoint, is_trio_task
 from .blame import input_error, output_error
 from .core import Core
 from .inbox import NOTHING
@@ -76,8 +77,10 @@ class StreamIO:
         self.begin_sending()
         mailbox = self._mailbox
         has_waited = False
+        # Trio can yield without being cancelled, so there the bytes need not wait for that.
+        yields_last = is_trio_task() and mailbox.is_owner()
         try:
-            await checkpoint()
+            await (checkpoint_if_cancelled() if yields_last else checkpoint())
             if mailbox.is_owner():
                 mailbox.run_posted()
             if mailbox.is_output_over() or not mailbox.is_writable():
@@ -94,6 +97,8 @@ class StreamIO:
             else:
                 args = (snapshot(item), current_sender())
                 mailbox.post(self._core.send_for, args, size_of(item, 0))
+            if yields_last:
+                await cancel_shielded_checkpoint()
         finally:
             self.is_sending = False
             if has_waited:

@@ -1,0 +1,20 @@
+cimport cython
+
+from .._trio_private cimport GuestRun
+from .._turn.callbacks cimport Callbacks, TimerHandle
+from .._turn.turn cimport Turn
+
+cdef double _TRIOS_LONGEST_WAIT
+
+@cython.final
+cdef class TrioDriver:
+    cdef Turn _turn
+    cdef Callbacks _callbacks
+    cdef GuestRun _run
+    cdef TimerHandle _timer
+    cdef object _on_end, _context
+    cdef bint _is_manual, _is_queued, _has_io
+    cdef double _wait_ends
+    cpdef _tick_soon(self)
+    @cython.locals(has_io=bint, timed_out=bint, timeout=double, ends=double)
+    cpdef _tick(self)

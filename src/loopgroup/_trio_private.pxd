@@ -1,0 +1,11 @@
+cimport cython
+
+cdef object _INTERRUPTED, running_library
+
+@cython.final
+cdef class GuestRun:
+    cdef object _passes, _runner, _io
+    cdef readonly object fd, ending
+    cpdef bint has_runnable_task(self) except -1
+    @cython.locals(timeout=double)
+    cpdef double tick(self, bint has_io, bint timed_out) except? -1
