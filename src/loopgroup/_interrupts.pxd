@@ -14,7 +14,7 @@ cdef class _StandIn:
     cdef object handler
 
 @cython.locals(caller=cython.ulong)
-cdef bint _on_main_thread() except -1
+cpdef bint on_main_thread() except -1
 cdef _begin()
 cdef _end()
 @cython.locals(stand_in=_StandIn)

@@ -72,7 +72,7 @@ def protected(fn: F) -> F:
         return trio.lowlevel.enable_ki_protection(fn)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not _on_main_thread() or _main.is_deferring:
+        if not on_main_thread() or _main.is_deferring:
             return fn(*args, **kwargs)
         try:
             _begin()
@@ -85,7 +85,7 @@ def protected(fn: F) -> F:
 
 def interruptibly(fn: Callable[[*Ts], T], *args: *Ts) -> T:
     """Call something that may block, at a point where a protected call can bear an exception."""
-    if not _on_main_thread() or not _main.is_deferring:
+    if not on_main_thread() or not _main.is_deferring:
         return fn(*args)
     try:
         _end()
@@ -99,7 +99,7 @@ def call_back(fn: Callable[[*Ts], object], *args: *Ts) -> None:
     try:
         fn(*args)
     except KeyboardInterrupt as interrupt:
-        if not _on_main_thread() or not _main.is_deferring:
+        if not on_main_thread() or not _main.is_deferring:
             raise
         _raise_later(interrupt)
 
@@ -110,10 +110,10 @@ def longest_wait() -> float:
     A signal that lands just before the main thread sleeps on a lock does not wake it. A
     free-threaded lock yields the CPU before it sleeps, so under load that is common.
     """
-    return 0.1 if _on_main_thread() else threading.TIMEOUT_MAX
+    return 0.1 if on_main_thread() else threading.TIMEOUT_MAX
 
 
-def _on_main_thread() -> bool:
+def on_main_thread() -> bool:
     caller = get_ident()
     return caller == _main.ident
 
@@ -175,7 +175,7 @@ def _run_deferred() -> None:
 
 def _become_main_thread() -> None:
     _main.deferred.clear()  # Those were the parent's.
-    if not _on_main_thread():
+    if not on_main_thread():
         _main.ident = get_ident()
         _end()
 

@@ -1,6 +1,7 @@
 """What anyio's own tests of these streams cannot show: several threads, and exact cancellation."""
 
 import asyncio
+import gc
 import random
 import threading
 
@@ -138,3 +139,32 @@ async def test_cancelled_waits_leave_nothing_behind():
             with anyio.move_on_after(0.001):
                 await operation()
         assert send.statistics() == (0, 0, 1, 1, 0, 0)
+
+
+async def test_a_full_or_closed_stream_refuses_as_anyios_does():
+    send, receive = loopgroup.create_memory_object_stream()
+    async with send, receive:
+        for call in (receive.receive_nowait, lambda: send.send_nowait(1)):
+            with pytest.raises(anyio.WouldBlock):
+                call()
+        receive.close()
+        with pytest.raises(anyio.BrokenResourceError):
+            await send.send(1)
+    for call in (send.clone, lambda: send.send_nowait(1)):
+        with pytest.raises(anyio.ClosedResourceError):
+            call()
+
+
+@pytest.mark.parametrize("size", [-1, 1.5, "1"])
+def test_a_bad_size_is_refused(size):
+    with pytest.raises(ValueError, match="max_buffer_size"):
+        loopgroup.create_memory_object_stream(size)
+
+
+def test_an_item_type_and_an_unclosed_end_are_warned_of():
+    with pytest.warns(DeprecationWarning, match="item_type"):
+        send, receive = loopgroup.create_memory_object_stream(0, int)
+    send.close()
+    with pytest.warns(ResourceWarning, match="Unclosed <MemoryObjectReceiveStream"):
+        del receive
+        gc.collect()

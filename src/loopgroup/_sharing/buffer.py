@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from threading import get_ident
 from typing import Any
 
 from anyio import BrokenResourceError, ClosedResourceError, EndOfStream, WouldBlock
@@ -10,6 +11,7 @@ from anyio.streams.memory import MemoryObjectStreamStatistics
 
 from .._bridge.parking_lot import ParkingLot
 from .._bridge.waiter import Waiter
+from .._interrupts import on_main_thread, protected
 from .._locks import Lock
 
 
@@ -89,6 +91,18 @@ class Buffer:
             if not self._open_receivers:
                 self._senders.unpark_all(task_thread)
             self._end_if_spent(task_thread)
+
+    # A task's two calls. Only the main thread needs `protected`, which costs as much as they do.
+
+    def send(self, end: End, item: Any) -> Request | None:
+        if on_main_thread():
+            return _put_whole(self, end, item, get_ident())
+        return self.put(end, item, get_ident())
+
+    def receive(self, end: End) -> Any:
+        if on_main_thread():
+            return _get_whole(self, end, get_ident())
+        return self.get(end, get_ident())
 
     def put(self, end: End, item: Any, task_thread: int) -> Request | None:
         """Return a request to wait on if there is no room. Only a task can wait."""
@@ -178,6 +192,10 @@ class Buffer:
     def _end_if_spent(self, task_thread: int) -> None:
         if not self._open_senders and not self._items:
             self._receivers.unpark_all(task_thread)
+
+
+_put_whole = protected(Buffer.put)
+_get_whole = protected(Buffer.get)
 
 
 def _pop_all(line: ParkingLot) -> list[Request]:

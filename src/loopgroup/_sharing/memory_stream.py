@@ -75,7 +75,7 @@ class MemoryObjectSendStream(_Stream, ObjectSendStream[T_contra]):
     async def send(self, item: T_contra) -> None:
         """Wait for room. The item was sent if this returns, and not if it is cancelled."""
         await checkpoint()
-        while (request := _put(self._buffer, self._end, item, get_ident())) is not None:
+        while (request := self._buffer.send(self._end, item)) is not None:
             requests = cancel_requests()
             try:
                 await request.wait()
@@ -104,7 +104,7 @@ class MemoryObjectReceiveStream(_Stream, ObjectReceiveStream[T_co]):
         """Wait for an item. If this is cancelled, the item is left for the next call."""
         await checkpoint()
         item: T_co
-        while type(item := _get(self._buffer, self._end, get_ident())) is Request:
+        while type(item := self._buffer.receive(self._end)) is Request:
             request: Request = item
             requests = cancel_requests()
             try:
@@ -158,7 +158,5 @@ def _open_ends(buffer: Buffer) -> tuple[MemoryObjectSendStream[T], MemoryObjectR
     )
 
 
-_put = protected(Buffer.put)
-_get = protected(Buffer.get)
 _leave = protected(Buffer.leave)
 _give_up_receiving = protected(Buffer.give_up_receiving)
