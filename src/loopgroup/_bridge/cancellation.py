@@ -7,8 +7,9 @@ once, so they are held while the work ends and then raised.
 
 import asyncio
 import concurrent.futures
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Protocol, TypeAlias
 
 import anyio
@@ -131,6 +132,17 @@ def arm_again(held: BaseException, error: BaseException | None) -> None:
             task.cancel(*held.args[:1])
 
     task.get_loop().call_soon(cancel_unless_withdrawn)
+
+
+@contextlib.contextmanager
+def keeping(error: BaseException) -> Iterator[None]:
+    """Around clean-up that awaits. No shield stops Task.cancel(), which would replace `error`."""
+    try:
+        yield
+    except asyncio.CancelledError as late:
+        if isinstance(error, CANCELLATIONS):
+            raise
+        arm_again(late, error)
 
 
 @protected

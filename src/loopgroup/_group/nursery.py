@@ -13,7 +13,7 @@ import anyio
 import outcome
 import trio
 
-from .._bridge.cancellation import CANCELLATIONS, is_ctrl_c, leave_block, raise_alone
+from .._bridge.cancellation import CANCELLATIONS, is_ctrl_c, keeping, leave_block, raise_alone
 from .._bridge.waiter import Waiter
 from .._interrupts import protected
 from .._locks import Lock
@@ -89,7 +89,8 @@ class Nursery:
                 return True
         else:
             self.host_tasks.cancel_scope.shield = True
-            await self.host_tasks.__aexit__(None, None, None)
+            with keeping(leaving):
+                await self.host_tasks.__aexit__(None, None, None)
         if isinstance(leaving, CANCELLATIONS) and leaving is not original:
             raise_alone(leaving)
         if leaving is not original:

@@ -13,6 +13,7 @@ from typing import Generic, TypeVar
 
 import anyio
 
+from .._bridge.cancellation import keeping
 from .._bridge.parking_lot import ParkingLot
 from .._bridge.waiter import checkpoint
 from .._checks import require_count, require_function, require_seconds
@@ -96,8 +97,9 @@ class _Share(Generic[C]):
             entry = await self._reuse() or await self._connect()
             try:
                 yield entry.connection
-            except BaseException:
-                await pooled.discard(entry.connection)
+            except BaseException as error:
+                with keeping(error):
+                    await pooled.discard(entry.connection)
                 raise
             await self._take_back(entry)
 
@@ -211,8 +213,11 @@ async def open_pool(
                 nursery.host_tasks.start_soon(share.close_expired)
                 yield
                 nursery.host_tasks.cancel_scope.cancel()
-        finally:
-            await share.close()
+        except BaseException as error:
+            with keeping(error):
+                await share.close()
+            raise
+        await share.close()
 
     # If the opener is on one of the loops, that loop's share takes the place of its own.
     async with open_share(), open_per_loop(loops, open_share, exit_timeout):
