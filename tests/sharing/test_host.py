@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -143,3 +144,26 @@ async def test_a_worker_thread_gets_its_loops_values(make_group, library, to_thr
             await group.run(to_thread, loopgroup.LoopLocal(lambda: 1 / 0).get)
     with pytest.raises(RuntimeError, match="not one of a group's loops"):
         await anyio.to_thread.run_sync(local.get)
+
+
+def test_a_call_that_was_accepted_as_the_block_ended_still_runs(make_group):
+    async def main():
+        async with make_group() as group:
+            group.shutdown()
+            # Its first step comes just before the block's last.
+            late = asyncio.ensure_future(group.run_on_host(abs, -1))
+        return await late
+
+    assert asyncio.run(main()) == 1
+
+
+def test_somebody_elses_patch_on_the_hosts_loop_is_left_alone(make_group):
+    async def main():
+        host = asyncio.get_running_loop()
+        host.call_soon = patch = functools.partial(host.call_soon)
+        async with make_group() as group:
+            assert await group.run(abs, -1) == 1
+            assert host.call_soon is patch
+        assert host.call_soon is patch
+
+    asyncio.run(main())

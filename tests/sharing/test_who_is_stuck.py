@@ -1,5 +1,6 @@
 """Tasks, loops and peers are named, and a blocked loop holds up only its own connections."""
 
+import functools
 import logging
 import socket
 import threading
@@ -202,3 +203,33 @@ async def test_they_also_avoid_a_loop_whose_turn_is_many_short_blocking_jobs(mak
             with socket.create_connection(server.address, BACKSTOP) as client:
                 assert client.recv(1) == b"0"
         answered.set()
+
+
+async def test_the_dump_sees_through_an_async_generator_to_a_channel(group, loop):
+    async def generate(channel):
+        reached.set()
+        yield await anyio.sleep_forever()
+
+    async def consume():
+        async for _ in generate(channel):
+            pass
+
+    reached = threading.Event()
+    ours, theirs = socket.socketpair()
+    with theirs:
+        channel = await loop.register(ours)
+        future = loop.submit(functools.partial(consume))
+        await until(reached.is_set)
+        task = tasks_of(group.dump_tasks())["consume"]
+        future.request_cancel()
+        assert task.connection == repr(channel)
+        await channel.close()
+    assert task.stack[1].name.endswith("generate")
+
+
+def test_only_the_first_stragglers_are_named(make_group):
+    with (
+        pytest.raises(TimeoutError, match=r"and 2 more$"),
+        make_group(1, shutdown_timeout=0) as group,
+    ):
+        block_until([group.submit(anyio.sleep_forever) for _ in range(12)][-1].running)

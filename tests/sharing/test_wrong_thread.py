@@ -317,3 +317,11 @@ def test_an_asyncio_loops_lock_names_sharing_under_trio(make_group, make):
         with pytest.raises(RuntimeError) as caught, make_group(1):
             trio.run(lock.acquire)
         assert "the cause is sharing" in text_of(caught.value)
+
+
+def test_an_error_that_is_its_own_cause_is_explained_once(loop):
+    def fail():
+        error = RuntimeError("it is bound to a different event loop")
+        raise error from error
+
+    assert len(loop.submit(fail).exception(BACKSTOP).__notes__) == 1
