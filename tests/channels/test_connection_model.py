@@ -21,6 +21,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
+    initialize,
     invariant,
     precondition,
     rule,
@@ -31,9 +32,11 @@ from tls_support import TlsPeer, client_context, server_context
 
 import loopgroup
 from loopgroup._channel.states import INPUT_MOVES, OUTPUT_MOVES, Event, Input, Output
+from loopgroup.codecs import ByteToMessageDecoder
 
-LARGEST = 300_000
-sizes = st.sampled_from([1, 3000, LARGEST])
+# The peer's kernel takes less than the third unread, and both kernels less than the last.
+LARGEST = 600_000
+sizes = st.sampled_from([1, 3000, 200_000, LARGEST])
 
 
 class Peer:
@@ -231,12 +234,29 @@ class ProtocolEnd(End, asyncio.Protocol):
         self.run(getattr(self.transport, "write_eof" if how == "shutdown_output" else how))
 
 
+class BufferedEnd(ProtocolEnd, asyncio.BufferedProtocol):
+    def get_buffer(self, size):
+        self.buffer = bytearray(30_000)
+        return self.buffer
+
+    def buffer_updated(self, count):
+        self.note(bytes(self.buffer[:count]))
+
+
+class Pieces(ByteToMessageDecoder):
+    def decode(self, ctx, buffer):
+        piece = bytes(buffer[:30_000])
+        del buffer[:30_000]
+        return piece
+
+
+# A precondition may depend only on the steps so far, never on timing.
 def has_peer(model):
     return not model.was_reset
 
 
 def peer_may_send(model):
-    return not model.was_reset and not model.peer_has_finished and not model.peer.ending
+    return not model.was_reset and not model.peer_has_finished
 
 
 class Model(RuleBasedStateMachine):
@@ -246,14 +266,21 @@ class Model(RuleBasedStateMachine):
         self.end = arrivals.get(timeout=BACKSTOP)
         self.input, self.output = Input.OPEN, Output.OPEN
         self.accepted, self.sent_by_peer = bytearray(), bytearray()
+        self.offered = 0
         self.was_reset = self.peer_has_finished = False
 
     def move(self, event):
         self.input = INPUT_MOVES.get((self.input, event), self.input)
         self.output = OUTPUT_MOVES.get((self.output, event), self.output)
 
+    @initialize(size=st.sampled_from([LARGEST, 200_000, 0]))
+    def begin_with_a_backlog(self, size):
+        if size:
+            self.write(size)
+
     @rule(size=sizes)
     def write(self, size):
+        self.offered += size
         data = BIG[len(self.accepted) % 999 :][:size]
         if self.end.offer(data) and self.output is Output.OPEN:
             self.accepted += data
@@ -280,18 +307,20 @@ class Model(RuleBasedStateMachine):
     @precondition(peer_may_send)
     @rule(size=sizes)
     def peer_sends(self, size):
-        data = BIG[len(self.sent_by_peer) % 997 :][:size]
-        self.sent_by_peer += data
-        self.peer.send(data)
+        if not self.peer.ending:
+            data = BIG[len(self.sent_by_peer) % 997 :][:size]
+            self.sent_by_peer += data
+            self.peer.send(data)
 
     @precondition(peer_may_send)
     @rule()
     def peer_finishes(self):
         self.peer_has_finished = True
-        self.peer.send_eof()
-        self.move(Event.PEER_EOF)
+        if not self.peer.ending:
+            self.peer.send_eof()
+            self.move(Event.PEER_EOF)
 
-    @precondition(lambda self: has_peer(self) and len(self.accepted) > LARGEST)
+    @precondition(lambda self: has_peer(self) and self.offered > LARGEST)
     @rule()
     def peer_resets(self):
         self.was_reset = True
@@ -304,7 +333,7 @@ class Model(RuleBasedStateMachine):
         assert self.accepted.startswith(self.peer.received)
         assert self.sent_by_peer.startswith(b"".join(self.end.chunks))
 
-    def wait_for(self, condition):
+    def wait_for(self, condition, pace=1 << 30):
         deadline = time.monotonic() + BACKSTOP
         while not condition():
             assert time.monotonic() < deadline, (self.input, self.output)
@@ -313,7 +342,7 @@ class Model(RuleBasedStateMachine):
                 time.sleep(0.001)
             else:
                 select.select([self.peer.sock], [], [], 0.001)
-                self.peer.read(1 << 30)
+                self.peer.read(pace)
             if not self.was_reset:
                 self.peer.send(b"")
 
@@ -335,9 +364,10 @@ class Model(RuleBasedStateMachine):
         if self.output is Output.FINISHING:
             self.wait_for(lambda: peer.ending)
         self.finish(Event.CLOSE)
+        # Slowly, so that our end closes while its kernel still holds some of the reply.
+        self.wait_for(lambda: end.closed.wait(0.001), pace=32 * 1024)
         if peer_may_send(self):
             self.peer_sends(1)  # The late byte, which must not cost the peer its reply.
-        self.wait_for(end.closed.is_set)
         if self.was_reset:
             return
         self.wait_for(lambda: peer.ending)
@@ -355,7 +385,7 @@ class Started(queue.Queue):
 
 
 @pytest.mark.parametrize("secure", [False, True], ids=["plain", "tls"])
-@pytest.mark.parametrize("kind", ["pipeline", "stream", "protocol"])
+@pytest.mark.parametrize("kind", ["pipeline", "stream", "messages", "protocol", "buffered"])
 def test_every_accepted_byte_arrives_or_someone_is_told(make_group, kind, secure):
     group, arrivals, status = (
         make_group(chooser=lambda loops: lambda: loops[0]),
@@ -365,6 +395,12 @@ def test_every_accepted_byte_arrives_or_someone_is_told(make_group, kind, secure
     how = {
         "pipeline": {"initializer": lambda c: c.pipeline.add_last(PipelineEnd(group, arrivals))},
         "stream": {"handler": lambda stream: StreamEnd(group, arrivals).serve(stream)},
+        "messages": {
+            "handler": lambda stream: StreamEnd(group, arrivals).serve(stream),
+            "initializer": lambda channel: channel.pipeline.add_last(Pieces()),
+            "messages": True,
+        },
+        "buffered": {"protocol_factory": lambda: BufferedEnd(group, arrivals)},
         "protocol": {"protocol_factory": lambda: ProtocolEnd(group, arrivals)},
     }[kind]
     listener = socket.create_server(("127.0.0.1", 0))
