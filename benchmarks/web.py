@@ -15,11 +15,22 @@ ANALYZE items;
 """
 
 
+_running = []
+
+
 @contextlib.contextmanager
 def database():
+    """Nested calls share one, so that the servers that are compared read the same database."""
+    if _running:
+        yield _running[0]
+        return
     with servers.postgres() as url:
         servers.run_sql(url, ITEMS)
-        yield url
+        _running.append(url)
+        try:
+            yield url
+        finally:
+            _running.clear()
 
 
 def has_twenty_rows(body):
