@@ -74,9 +74,10 @@ class Store(loopgroup.ChannelHandler):
         self.lock = threading.Lock()
         self.values = {}  # Any loop, holding lock.
 
-    def channel_read(self, ctx, words):
+    def channel_read(self, ctx, message):
+        command, *arguments = message
         with self.lock:
-            reply = self.execute(words[0].upper(), words[1:])
+            reply = self.execute(command.upper(), arguments)
         for part in reply:
             ctx.write(part)
 

@@ -50,7 +50,7 @@ class ByteToMessageDecoder(ChannelHandler):
     __is_decoding = False
     __arrived_meanwhile: tuple[Any, ...] = ()
 
-    def decode(self, ctx: HandlerContext, buffer: bytearray, /) -> object | None:
+    def decode(self, ctx: HandlerContext, buffer: bytearray) -> object | None:
         """Delete one frame from the front of `buffer` and return it, or None if it is unfinished.
 
         It is called again for as long as it consumes bytes.

@@ -20,60 +20,60 @@ class ChannelHandler:
     sharable: ClassVar[bool] = True
     """Set it false if an instance holds one channel's state, so that reuse is refused."""
 
-    def handler_added(self, ctx: HandlerContext, /) -> None:
+    def handler_added(self, ctx: HandlerContext) -> None:
         """This handler has joined a pipeline."""
 
-    def channel_registered(self, ctx: HandlerContext, /) -> None:
+    def channel_registered(self, ctx: HandlerContext) -> None:
         """The channel has joined a loop: at first, and after each move."""
         ctx.fire_channel_registered()
 
-    def channel_active(self, ctx: HandlerContext, /) -> None:
+    def channel_active(self, ctx: HandlerContext) -> None:
         """The channel is connected, and past any TLS handshake."""
         ctx.fire_channel_active()
 
-    def channel_read(self, ctx: HandlerContext, message: Any, /) -> None:
+    def channel_read(self, ctx: HandlerContext, message: Any) -> None:
         """Bytes from the socket, or what the handler before made of them."""
         ctx.fire_channel_read(message)
 
-    def channel_read_complete(self, ctx: HandlerContext, /) -> None:
+    def channel_read_complete(self, ctx: HandlerContext) -> None:
         """This turn's reading is over: a good time to flush."""
         ctx.fire_channel_read_complete()
 
-    def channel_writability_changed(self, ctx: HandlerContext, /) -> None:
+    def channel_writability_changed(self, ctx: HandlerContext) -> None:
         """The outbound buffer crossed a water mark. See `ctx.channel.is_writable`."""
         ctx.fire_channel_writability_changed()
 
-    def channel_input_shutdown(self, ctx: HandlerContext, /) -> None:
+    def channel_input_shutdown(self, ctx: HandlerContext) -> None:
         """The peer sent EOF, and the channel stays open because it allows half-closure."""
         ctx.fire_channel_input_shutdown()
 
-    def user_event(self, ctx: HandlerContext, event: object, /) -> None:
+    def user_event(self, ctx: HandlerContext, event: object) -> None:
         """Any other news, such as `ServerDraining` or `handlers.Idle`."""
         ctx.fire_user_event(event)
 
-    def exception_caught(self, ctx: HandlerContext, exception: BaseException, /) -> None:
+    def exception_caught(self, ctx: HandlerContext, exception: BaseException) -> None:
         """This handler, an earlier one or the socket failed. Passed on, it ends the channel."""
         ctx.fire_exception_caught(exception)
 
-    def channel_inactive(self, ctx: HandlerContext, /) -> None:
+    def channel_inactive(self, ctx: HandlerContext) -> None:
         """The channel has closed."""
         ctx.fire_channel_inactive()
 
-    def channel_unregistered(self, ctx: HandlerContext, /) -> None:
+    def channel_unregistered(self, ctx: HandlerContext) -> None:
         """The channel has left its loop: before each move, and after closing."""
         ctx.fire_channel_unregistered()
 
-    def handler_removed(self, ctx: HandlerContext, /) -> None:
+    def handler_removed(self, ctx: HandlerContext) -> None:
         """This handler has left the pipeline."""
 
-    def write(self, ctx: HandlerContext, message: Any, /) -> None:
+    def write(self, ctx: HandlerContext, message: Any) -> None:
         """A message on its way to the outbound buffer."""
         ctx.write(message)
 
-    def flush(self, ctx: HandlerContext, /) -> None:
+    def flush(self, ctx: HandlerContext) -> None:
         """A request to send what has been written."""
         ctx.flush()
 
-    def close(self, ctx: HandlerContext, /) -> None:
+    def close(self, ctx: HandlerContext) -> None:
         """A request to close."""
         ctx.close()
