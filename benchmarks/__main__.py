@@ -18,7 +18,7 @@ def parse_arguments():
     parser.add_argument("names", nargs="*", help=f"suites or rows: {', '.join(choices)}")
     parser.add_argument("--free-threaded", help="a 3.14t with loopgroup and the peers installed")
     parser.add_argument("--baseline", help="a Python with another loopgroup, to measure beside it")
-    parser.add_argument("--rounds", type=int, default=50)
+    parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--seconds", type=float, default=0.03, help="the length of a measurement")
     parser.add_argument("--publish", action="store_true", help="rewrite the manual's figures")
     options = parser.parse_args()

@@ -38,6 +38,7 @@ class Bench:
         self.has_netty = shutil.which("javac") and all(jar.exists() for jar in NETTY)
         self.class_path = ":".join(map(str, NETTY))
         self.has_wrk = shutil.which("wrk")
+        self.has_haproxy = shutil.which("haproxy") or Path("/usr/sbin/haproxy").exists()
         self.certificate = scratch / "server.pem"
         issued = trustme.CA().issue_cert("127.0.0.1")
         issued.private_key_and_cert_chain_pem.write_to_path(self.certificate)

@@ -8,6 +8,14 @@ from .rows import BASELINE, ROWS, Row, median
 from .suites import FASTAPI, ITEM_COUNTS, LOOP_COUNTS, PEERS, SERVERS, TIMER_COUNTS
 
 DOCS = Path(__file__).parent.parent / "docs"
+# The suites whose rows stand at each marker of the manual.
+RATIO_TABLES = {
+    "socket ratios": {"echo", "shapes", "idle", "bulk"},
+    "thread ratios": {"ping_pong", "tls", "cores", "handler_time"},
+    "call ratios": {"calls", "queues", "broadcast"},
+    "asgi ratios": {"asgi"},
+}
+_NAMED_PEERS = (*PEERS, "asyncio", "trio", "aiologic", "culsans")
 
 
 def table(header, rows):
@@ -49,7 +57,7 @@ def ratio_table(results, suites):
     for row in ROWS:
         if row.suite in suites and (ratios := row.ratios(results[row.suite])):
             winner = row.best_peer(results[row.suite]).split()
-            names = [word for word in winner if word in (*PEERS, "asyncio", "trio")]
+            names = [word for word in winner if word in _NAMED_PEERS]
             against = f"{row.against} ({names[0]})" if len(row.theirs) > 1 else row.against
             lines.append((row.work, against, with_range(ratios), f"`{row.name}`"))
     return table(["Work", "Against", "Ratio", "Row"], lines)
@@ -139,11 +147,9 @@ def fastapi_table(cases):
 
 def tables(results):
     """Each marker of the manual whose suites were all run, with its text."""
-    compared = {row.suite for row in ROWS} - {"asgi"}
-    if compared <= set(results):
-        yield "ratios", ratio_table(results, compared)
-    if "asgi" in results:
-        yield "asgi ratios", ratio_table(results, {"asgi"})
+    for marker, compared in RATIO_TABLES.items():
+        if compared <= set(results):
+            yield marker, ratio_table(results, compared)
     for marker, make, suites in [
         ("echo", echo_table, ["echo"]),
         ("shapes", shapes_table, ["shapes"]),

@@ -77,6 +77,11 @@ def idle_rows():
         yield f"idle-{style}", work, f"{style} 10000", *only("with none", f"{style} 0"), "cpu_us"
 
 
+def bulk_rows():
+    yield "send-file", "`send_file`", "send_file", *only("a bare `os.sendfile` loop", "sendfile")
+    yield "relay", "`relay`", "relay", *only("HAProxy", "haproxy")
+
+
 def cores_rows():
     work = "Handlers that burn 0.5 ms, two loops, 3.14t"
     yield "burn", work, "loopgroup 2", *only("one loop", "loopgroup 1")
@@ -123,8 +128,9 @@ def calls_rows():
         "call_soon_threadsafe": "`call_soon_threadsafe`",
         "call_later": "`call_later` and cancel",
     }.items():
-        others = best("the best peer", name + " {}", ["uvloop", "zuvloop"])
-        yield name, work, f"{name} loopgroup", *others
+        ours = f"{name} loopgroup"
+        yield name, work, ours, *only("zuvloop", f"{name} zuvloop")
+        yield f"{name}-uvloop", "The same", ours, *only("uvloop", f"{name} uvloop")
 
 
 def queues_rows():
@@ -155,7 +161,7 @@ def asgi_rows():
 ROWS = [
     Row(name, rows.__name__.removesuffix("_rows"), *rest)
     for rows in (
-        *(echo_rows, shapes_rows, idle_rows, ping_pong_rows, tls_rows),
+        *(echo_rows, shapes_rows, idle_rows, bulk_rows, ping_pong_rows, tls_rows),
         *(cores_rows, handler_time_rows, calls_rows, queues_rows, broadcast_rows, asgi_rows),
     )
     for name, *rest in rows()

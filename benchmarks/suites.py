@@ -128,6 +128,11 @@ def broadcast(bench):
     return {place: partial(bench.script, "broadcast.py", place) for place in ("own", "other")}
 
 
+def bulk(bench):
+    names = ["send_file", "sendfile", *(["relay", "haproxy"] if bench.has_haproxy else [])]
+    return {name: partial(bench.script, "bulk.py", name, stretch=2) for name in names}
+
+
 def scale(bench):
     call = partial(bench.script, "calls.py", warm_up=0)
     return {
@@ -190,6 +195,7 @@ SUITES = {
         echo,
         shapes,
         idle,
+        bulk,
         ping_pong,
         tls,
         cores,
