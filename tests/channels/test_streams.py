@@ -151,3 +151,44 @@ async def test_ipv6_and_socket_attributes(group):
         assert await stream.receive() == b"six"
         assert stream.extra(SocketAttribute.remote_address) == ("::1", server.port)
         assert stream.extra(SocketAttribute.family) == socket.AF_INET6
+
+
+@pytest.mark.parametrize("library", ["asyncio", "trio"])
+async def test_a_send_on_its_own_loop_yields_and_is_cancelled_whole(make_group, pair, library):
+    async def send_while_cancelled(stream, passes):
+        """Return what went, given a cancellation that comes after so many passes."""
+        item, went = bytes([passes]), b""
+
+        async def send():
+            nonlocal went
+            await stream.send(item)
+            went = item
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(send)
+            for _ in range(passes):
+                await anyio.lowlevel.checkpoint()
+            tasks.cancel_scope.cancel()
+        return went
+
+    async def main():
+        stream = (await loopgroup.current_loop().register(pair[0])).stream()
+        went = [await send_while_cancelled(stream, passes) for passes in range(6)]
+        assert not went[0] and went[-1]
+        others = []
+
+        async def other():
+            others.append("ran")
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(other)
+            await stream.send(b"a")
+            await stream.send(b"b")  # Trio shuffles each pass, so it may take two.
+            assert others
+        await stream.aclose()
+        return b"".join(went) + b"ab"
+
+    async with make_group(1, library=library) as group:
+        expected = await group.run(main)
+    pair[1].settimeout(5)
+    assert pair[1].recv(100, socket.MSG_WAITALL) == expected

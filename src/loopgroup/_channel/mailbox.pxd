@@ -2,13 +2,14 @@ cimport cython
 
 from .._bridge.parking_lot cimport ParkingLot
 from .._bridge.waiter cimport Waiter
+from .._turn.callbacks cimport get_ident
 from .._turn.turn cimport Turn
 from .calls cimport Calls
 from .connection cimport Connection
 from .inbox cimport Inbox
 from .receiver cimport flag
 
-cdef object get_ident, _WRITING
+cdef object _WRITING
 cdef Py_ssize_t _LEAST_WEIGHT
 cdef int _fork_count
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import os
+import threading
 from collections.abc import Callable
-from threading import get_ident
 from typing import Any
 
 from .._bridge.future import Future, Promise
@@ -19,6 +19,11 @@ from .connection import Connection
 from .inbox import NOTHING, Inbox
 from .reader import BY_FULL_INBOX
 from .states import Output
+
+# Compiled, this name is the C function, which an import could not assign to.
+# ruff: noqa: F821 (mypy sees the declaration, and still catches undefined names)
+get_ident: Callable[[], int]
+globals()["get_ident"] = threading.get_ident
 
 # What a message on its way from another thread counts for at least.
 _LEAST_WEIGHT = 256
