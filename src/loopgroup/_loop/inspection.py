@@ -77,6 +77,7 @@ def _own_tasks(loop: LoopThread) -> Iterator[TaskRecord]:
     for task, coroutine, parent in [*_asyncio_tasks(loop), *_trio_tasks()]:
         frames = list(_await_frames(coroutine))
         module = frames[0].f_globals.get("__name__", "") if frames else ""
+        module = module or getattr(coroutine, "__module__", "")  # A compiled one's frame is blank.
         if task in jobs or not module.startswith((*_OUR_FRAMES, "trio._core")):
             while frames and frames[0].f_globals.get("__name__", "").startswith(_OUR_FRAMES):
                 del frames[0]
