@@ -49,6 +49,10 @@ def is_ctrl_c(error: BaseException | None) -> bool:
     return contains(error, lambda leaf: isinstance(leaf, KeyboardInterrupt))
 
 
+def is_task_cancel(error: BaseException) -> bool:
+    return isinstance(error, asyncio.CancelledError) and not is_scope_cancellation(error)
+
+
 def must_not_wait(error: BaseException | None) -> bool:
     """Whether a block that is being left with this error has to go at once."""
     return isinstance(error, GeneratorExit) or contains(error, _was_abandoned)

@@ -13,7 +13,14 @@ import anyio
 import outcome
 import trio
 
-from .._bridge.cancellation import CANCELLATIONS, is_ctrl_c, keeping, leave_block, raise_alone
+from .._bridge.cancellation import (
+    CANCELLATIONS,
+    is_ctrl_c,
+    is_task_cancel,
+    keeping,
+    leave_block,
+    raise_alone,
+)
 from .._bridge.waiter import Waiter
 from .._interrupts import protected
 from .._locks import Lock
@@ -85,7 +92,9 @@ class Nursery:
         # The host's task group would wrap an error again, so it is shown cancellations only.
         if leaving is None or isinstance(leaving, CANCELLATIONS):
             kind = None if leaving is None else type(leaving)
-            if await self.host_tasks.__aexit__(kind, leaving, traceback) or leaving is None:
+            is_caught = await self.host_tasks.__aexit__(kind, leaving, traceback)
+            # Before 4.16, anyio can take a Task.cancel() for its scope's own cancellation.
+            if leaving is None or (is_caught and not is_task_cancel(leaving)):
                 return True
         else:
             self.host_tasks.cancel_scope.shield = True
