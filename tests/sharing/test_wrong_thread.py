@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import socket
 import ssl
+import sys
 import threading
 import traceback
 
@@ -325,3 +326,22 @@ def test_an_error_that_is_its_own_cause_is_explained_once(loop):
         raise error from error
 
     assert len(loop.submit(fail).exception(BACKSTOP).__notes__) == 1
+
+
+def test_an_event_that_another_thread_sets_wakes_all_its_waiters(loop, logs):
+    event = asyncio.Event()
+    waiting = [loop.submit(event.wait) for _ in range(2)]
+    loop.submit(int).result()
+
+    def let_the_loop_run(frame, happening, argument):
+        if happening == "c_return" and argument.__name__ == "set_result":
+            waiting[0].result(BACKSTOP)
+
+    previous = sys.getprofile()
+    sys.setprofile(let_the_loop_run)
+    try:
+        event.set()
+    finally:
+        sys.setprofile(previous)
+    assert waiting[1].result(BACKSTOP)
+    assert logs.take("Non-thread-safe")

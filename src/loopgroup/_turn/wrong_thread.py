@@ -47,6 +47,7 @@ class WrongThreadPolicy:
         frame = sys._getframe()
         while frame.f_back is not None and _package_of(frame) == "loopgroup":
             frame = frame.f_back
+        _spare_iteration(frame)
         place = _users_place(frame)
         with self._lock:
             if place in self._warned_of:
@@ -77,6 +78,18 @@ def pass_on_if_done(callback: Any, args: tuple[Any, ...], context: Context | Non
     others = [each for each in getattr(future, "_callbacks", None) or () if each[0] is not callback]
     for each, its_context in [(callback, context), *others]:
         future.get_loop().call_soon_threadsafe(each, future, context=its_context)
+
+
+def _spare_iteration(caller: FrameType) -> None:
+    """asyncio's Event and Condition wake their waiters while iterating over them.
+
+    The first would now leave that line at once, on its own thread, and the iteration would
+    fail with the rest unwoken. So they are given a copy to leave.
+    """
+    is_asyncios = caller.f_globals.get("__name__") == "asyncio.locks"
+    if is_asyncios and caller.f_code.co_name in ("set", "notify", "_notify"):
+        shared = caller.f_locals["self"]
+        shared._waiters = shared._waiters.copy()
 
 
 def _describe(call: str, owner_id: int) -> str:
