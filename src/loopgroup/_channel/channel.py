@@ -42,12 +42,11 @@ class Channel:
     thread's calls keep their order.
     """
 
-    __slots__ = ("__weakref__", "_connection", "_core", "_mailbox", "_pipeline")
+    __slots__ = ("__weakref__", "_core", "_mailbox", "_pipeline")
 
     def __init__(self, core: Core) -> None:
         self._core = core
         self._mailbox = core.mailbox
-        self._connection = core.connection
         self._pipeline: Pipeline | None = None  # The channel's loop only.
         core.channel = self
 
@@ -63,22 +62,22 @@ class Channel:
 
     @property
     def local_address(self) -> Any:
-        return self._connection.local_address
+        return self._core.connection.local_address
 
     @property
     def remote_address(self) -> Any:
         """None for a datagram socket that is not connected."""
-        return self._connection.remote_address
+        return self._core.connection.remote_address
 
     @property
     def is_open(self) -> bool:
         """False once the channel has begun to close."""
-        return not self._connection.closing
+        return not self._core.connection.closing
 
     @property
     def is_input_shutdown(self) -> bool:
         """Whether nothing more will be read, even if what was read has yet to be received."""
-        return self._connection.input is not Input.OPEN
+        return self._core.connection.input is not Input.OPEN
 
     @property
     def pending_bytes(self) -> int:
@@ -111,7 +110,7 @@ class Channel:
     def extra(self, attribute: T, default: D) -> T | D: ...
     def extra(self, attribute: Any, default: Any = _NO_DEFAULT) -> Any:
         """One of anyio's `SocketAttribute`s or `TLSAttribute`s. Looking changes nothing."""
-        getter = attributes_of(self._connection).get(attribute)
+        getter = attributes_of(self._core.connection).get(attribute)
         if getter is not None:
             return getter()
         if default is _NO_DEFAULT:
@@ -187,7 +186,7 @@ class Channel:
         """
         require_context(context, server_side, server_hostname)
         require_seconds(handshake_timeout, "handshake_timeout", allow_zero=False)
-        if isinstance(self._connection, DatagramConnection):
+        if isinstance(self._core.connection, DatagramConnection):
             raise TypeError("TLS needs a stream socket, and this channel has a datagram socket")
         hostname = to_ascii(server_hostname) if server_hostname else None
         await operations.start_tls(self._core, context, server_side, hostname, handshake_timeout)
@@ -212,7 +211,7 @@ class Channel:
 
     def messages(self) -> MessageStream[Any]:
         """What reaches the end of the pipeline, as an `anyio.abc.ObjectStream`."""
-        is_datagram = isinstance(self._connection, DatagramConnection)
+        is_datagram = isinstance(self._core.connection, DatagramConnection)
         return self._stream_of(DatagramStream if is_datagram else MessageStream)
 
     def trio_stream(self) -> TrioStream:
@@ -238,23 +237,23 @@ class Channel:
     def auto_read(self) -> bool:
         """Set it false to stop reading, and so push back on the peer."""
         require_loop(self._mailbox, "channel.auto_read")
-        return not self._connection.reader.pauses & BY_USER
+        return not self._core.connection.reader.pauses & BY_USER
 
     @auto_read.setter
     def auto_read(self, enabled: bool) -> None:
         require_loop(self._mailbox, "channel.auto_read")
-        self._connection.set_paused(BY_USER, not enabled)
+        self._core.connection.set_paused(BY_USER, not enabled)
 
     @property
     def is_reading(self) -> bool:
         """False while we hold the peer back: by `auto_read`, a full stream or unsent replies."""
         require_loop(self._mailbox, "channel.is_reading")
-        return self._connection.reader.is_wanted()
+        return self._core.connection.reader.is_wanted()
 
     def read(self) -> None:
         """Ask for one read, or one frame of a decoder's, while `auto_read` is off."""
         require_loop(self._mailbox, "channel.read()")
-        self._connection.request_read()
+        self._core.connection.request_read()
 
     def idle_times(self) -> tuple[float, float]:
         """Seconds since the peer last sent bytes, and since it last took some.
@@ -262,7 +261,7 @@ class Channel:
         Both count from the first call at the earliest. The first is 0 unless `is_reading`.
         """
         require_loop(self._mailbox, "channel.idle_times()")
-        connection = self._connection
+        connection = self._core.connection
         now = connection.turn.now()
         if connection.activity is None:
             connection.activity = Activity(now, connection.writer)
@@ -285,7 +284,7 @@ class Channel:
         require_loop(self._mailbox, "channel.set_water_marks()")
         if not 0 <= low <= high:
             raise ValueError(f"water marks need 0 <= low <= high, not low={low} and high={high}")
-        self._connection.set_water_marks(low, high)
+        self._core.connection.set_water_marks(low, high)
         self._mailbox.wake_senders()
 
 

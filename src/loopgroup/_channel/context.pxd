@@ -4,4 +4,4 @@ from .mailbox cimport Mailbox
 cdef class HandlerContext:
     cdef Node _node
     cdef Mailbox _mailbox
-    cdef readonly object channel, pipeline, handler, name
+    cdef readonly object channel, pipeline

@@ -27,15 +27,22 @@ class HandlerContext:
     are carried to the channel's loop.
     """
 
-    __slots__ = ("_mailbox", "_node", "channel", "handler", "name", "pipeline")
+    __slots__ = ("_mailbox", "_node", "channel", "pipeline")
 
     def __init__(self, node: Node, channel: Channel, pipeline: Pipeline) -> None:
         self._node = node
         self._mailbox = node.chain.mailbox
         self.channel = channel
         self.pipeline = pipeline
-        self.handler: ChannelHandler = node.handler
-        self.name = node.name
+
+    @property
+    def handler(self) -> ChannelHandler:
+        handler: ChannelHandler = self._node.handler
+        return handler
+
+    @property
+    def name(self) -> str | None:
+        return self._node.name
 
     @property
     def is_removed(self) -> bool:

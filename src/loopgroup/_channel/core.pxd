@@ -16,11 +16,11 @@ cdef class Core(Receiver):
     cdef public object channel, service, half_closure
     cdef readonly object refusals
     cdef public double close_timeout
-    cdef object _hold_timer, _failure
+    cdef object _hold_timer
     cdef double _close_within
     cdef long long _unkept, _drain
     cdef int _fd
-    cdef flag _was_writable
+    cdef flag _was_writable, _has_failed
     cpdef on_data(self, data)
     @cython.locals(unkept=cython.longlong)
     cpdef keep(self, message)

@@ -39,7 +39,7 @@ class Core(Receiver):
     """The channel's loop only. Other threads come through `mailbox`, or read `close_timeout`."""
 
     __slots__ = (
-        *("_close_within", "_drain", "_failure", "_fd", "_hold_timer", "_unkept"),
+        *("_close_within", "_drain", "_fd", "_has_failed", "_hold_timer", "_unkept"),
         *("chain", "channel", "close_timeout", "connection", "half_closure", "mailbox"),
         *("_was_writable", "refusals", "service"),
     )
@@ -56,7 +56,7 @@ class Core(Receiver):
         self._fd = connection.fd
         self._close_within = inf
         self._hold_timer: Any = None
-        self._failure: BaseException | None = None  # The first to pass every handler.
+        self._has_failed = False  # An exception has passed every handler.
         self._unkept = 0  # Bytes read since a message last passed every handler.
         self._drain = 0  # The latest that has reached the loop.
         self._was_writable = True  # As the handlers last heard.
@@ -322,7 +322,7 @@ class Core(Receiver):
 
     def fail(self, error: BaseException) -> None:
         """An exception has passed every handler."""
-        self._failure = self._failure or error
+        self._has_failed = True
         self.report(error)
         self.connection.abort(error, may_linger=True)
 
@@ -352,7 +352,7 @@ class Core(Receiver):
         claims.release(self._fd, connection.sock)
         connection.reader.has_unused |= self.mailbox.has_messages()
         connection.release_socket()
-        if error is not None and self._failure is None:
+        if error is not None and not self._has_failed:
             chain.head.fire("exception_caught", error)
         if not chain.is_empty():
             chain.head.fire("channel_inactive")

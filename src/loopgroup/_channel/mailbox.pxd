@@ -15,7 +15,6 @@ cdef int _fork_count
 
 @cython.final
 cdef class Mailbox:
-    cdef cython.pymutex _lock
     cdef readonly Connection connection
     cdef readonly object owner
     cdef readonly long long serial
@@ -31,6 +30,7 @@ cdef class Mailbox:
     cdef public Py_ssize_t drained
     cdef readonly int refusals
     cdef int _forks
+    cdef cython.pymutex _lock  # One byte, so it goes with the flags.
     cdef readonly flag has_stream, is_input_over, is_closed, is_used, is_congested
     cdef public flag saw_eof, is_eof_asked, is_draining, is_closing, is_stream_closed
 

@@ -2,11 +2,16 @@ cimport cython
 
 cdef Py_ssize_t _SMALL, _BLOCK_SIZE, _MOST_CHUNKS, _MOST_BYTES
 
+cdef list _NONE
+
+# Only a file region could be part of a cycle, and a close drops those.
+@cython.no_gc
 @cython.final
 cdef class Outbound:
     cdef list _chunks
-    cdef Py_ssize_t _first
-    cdef public Py_ssize_t flushed_size, size, regions, offered
+    cdef int _first
+    cdef public int regions
+    cdef public Py_ssize_t flushed_size, size, offered
     @cython.locals(size=Py_ssize_t)
     cpdef add(self, bytes data)
     cpdef flush(self)

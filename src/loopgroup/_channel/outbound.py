@@ -13,6 +13,7 @@ _BLOCK_SIZE = 64 * 1024
 # The most that one vectored call is offered.
 _MOST_CHUNKS = 64
 _MOST_BYTES = 4 * 1024 * 1024
+_NONE: list[Any] = []  # Never changed: it stands for the list of every empty queue.
 
 
 class Outbound:
@@ -22,7 +23,7 @@ class Outbound:
 
     def __init__(self) -> None:
         # Not a deque, which would be the largest part of an idle connection.
-        self._chunks: list[Any] = []
+        self._chunks: list[Any] = _NONE
         self._first = 0  # The places before it are spent.
         self.size = 0
         self.flushed_size = 0
@@ -35,10 +36,10 @@ class Outbound:
         self.size += size
         if not size:
             return
-        if self._first == 1 and len(chunks) == 1:
-            chunks[0], self._first = data, 0
+        if chunks is _NONE:
+            self._chunks = [data]
             return
-        if chunks and size < _SMALL:
+        if size < _SMALL:
             last = chunks[-1]
             if type(last) is bytes and len(last) < _SMALL:
                 last = chunks[-1] = bytearray(last)
@@ -49,6 +50,8 @@ class Outbound:
 
     def add_region(self, region: FileRegion) -> None:
         self.flush()
+        if self._chunks is _NONE:
+            self._chunks = []
         self._chunks.append(region)
         self.regions += 1
 
@@ -109,8 +112,9 @@ class Outbound:
     def _drop_first(self) -> None:
         self._chunks[self._first] = None
         self._first += 1
-        # A lone place is kept for the next write, which saves the list two allocations.
-        if 2 * self._first >= len(self._chunks) > 1:
+        if self._first == len(self._chunks):
+            self._chunks, self._first = _NONE, 0
+        elif 2 * self._first >= len(self._chunks):
             del self._chunks[: self._first]
             self._first = 0
 
@@ -122,11 +126,10 @@ class Outbound:
             if excess < len(chunk):
                 self._chunks.append(chunk[:-excess])
         if self._first == len(self._chunks):
-            self._chunks.clear()
-            self._first = 0
+            self._chunks, self._first = _NONE, 0
 
     def clear(self, error: BaseException | None) -> None:
-        chunks, self._chunks = self._chunks, []
+        chunks, self._chunks = self._chunks, _NONE
         self._first = self.size = self.flushed_size = self.regions = 0
         for chunk in chunks:
             if type(chunk) is FileRegion:

@@ -108,7 +108,7 @@ class Client:
         self._connection.receiver = _Opening(self)
         self._fd, self._address = self._connection.fd, None
         self._parts += 1
-        claims.claim(self._sock)
+        self._fd = claims.claim(self._sock)  # The same number, and one object less to keep.
         if options := self._owner.options.socket_options:
             apply_again(self._sock, options)
 
