@@ -234,9 +234,11 @@ class AsyncioLoop(TransportLoop):
 
     # ---- Readers and writers ----
 
-    def _start_serving(self, factory: Any, sock: Any, tls: Any, server: Any, *args: Any) -> None:
+    def _start_serving(
+        self, factory: Any, sock: Any, tls: Any, server: Any, *args: Any, **options: Any
+    ) -> None:
         server.__class__ = Server
-        super()._start_serving(factory, sock, tls, server, *args)
+        super()._start_serving(factory, sock, tls, server, *args, **options)
 
     def _add_reader(
         self, fd: Any, callback: Any, *args: Any, context: Context | None = None
