@@ -42,22 +42,22 @@ class Channel:
     thread's calls keep their order.
     """
 
-    __slots__ = ("__weakref__", "_core", "_mailbox", "_pipeline")
+    __slots__ = ("__weakref__", "_core", "_pipeline")
 
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._mailbox = core.mailbox
         self._pipeline: Pipeline | None = None  # The channel's loop only.
         core.channel = self
 
     def __repr__(self) -> str:
-        return f"<Channel {self._mailbox.serial} {self.local_address!r} to {self.remote_address!r}>"
+        serial = self._core.mailbox.serial
+        return f"<Channel {serial} {self.local_address!r} to {self.remote_address!r}>"
 
     # ---- Any thread ----
 
     @property
     def loop(self) -> EventExecutor:
-        loop: EventExecutor = self._mailbox.turn().handle
+        loop: EventExecutor = self._core.mailbox.turn().handle
         return loop
 
     @property
@@ -82,12 +82,12 @@ class Channel:
     @property
     def pending_bytes(self) -> int:
         """Bytes written, from any thread, that the kernel has not taken."""
-        return self._mailbox.pending_bytes()
+        return self._core.mailbox.pending_bytes()
 
     @property
     def is_writable(self) -> bool:
         """False from the high water mark down to the low one, and once the output ends."""
-        return self._mailbox.is_writable()
+        return self._core.mailbox.is_writable()
 
     @property
     def close_timeout(self) -> float:
@@ -102,7 +102,7 @@ class Channel:
     @property
     def close_future(self) -> Future[None]:
         """Done once the socket is closed and the handlers are removed. It never fails."""
-        return self._mailbox.close_future()
+        return self._core.mailbox.close_future()
 
     @overload
     def extra(self, attribute: T) -> T: ...
@@ -122,20 +122,20 @@ class Channel:
 
         Once the output has ended it is dropped, and `drain()` raises.
         """
-        if self._mailbox.is_owner():
+        if self._core.mailbox.is_owner():
             self._core.write(message)
         else:
-            self._mailbox.post(self._core.write, (snapshot(message),), size_of(message, 0))
+            self._core.mailbox.post(self._core.write, (snapshot(message),), size_of(message, 0))
 
     def flush(self) -> None:
-        self._mailbox.call(self._core.flush)
+        self._core.mailbox.call(self._core.flush)
 
     def write_and_flush(self, message: Any) -> None:
         write = self._core.write_and_flush
-        if self._mailbox.is_owner():
+        if self._core.mailbox.is_owner():
             write(message)
         else:
-            self._mailbox.post(write, (snapshot(message),), size_of(message, 0))
+            self._core.mailbox.post(write, (snapshot(message),), size_of(message, 0))
 
     async def drain(self) -> None:
         """Flush, and wait until the kernel has taken everything. Cancelling ends only the wait.
@@ -146,8 +146,8 @@ class Channel:
 
     def shutdown_output(self) -> None:
         """Send EOF (close_notify, over TLS) after the flushed bytes. Reading goes on."""
-        self._mailbox.is_eof_asked = True
-        self._mailbox.call(self._core.shutdown_output)
+        self._core.mailbox.is_eof_asked = True
+        self._core.mailbox.call(self._core.shutdown_output)
 
     def close(self, timeout: float | None = None) -> Future[None]:
         """Deliver the flushed bytes and close.
@@ -157,18 +157,18 @@ class Channel:
         """
         if timeout is not None:
             require_seconds(timeout, "timeout")
-        self._mailbox.is_closing = True
-        self._mailbox.call(self._core.close, timeout)
+        self._core.mailbox.is_closing = True
+        self._core.mailbox.call(self._core.close, timeout)
         return self.close_future
 
     def abort(self, reset: bool = False) -> None:
         """Try the flushed bytes once, and close: by a TCP reset if any are left, or if `reset`."""
-        self._mailbox.is_closing = True
-        self._mailbox.call(self._core.abort, reset)
+        self._core.mailbox.is_closing = True
+        self._core.mailbox.call(self._core.abort, reset)
 
     async def wait_draining(self) -> None:
         """Wait until this channel's server begins to drain."""
-        await wait_until(self._mailbox.watchers(), lambda: self._mailbox.is_draining)
+        await wait_until(self._core.mailbox.watchers(), lambda: self._core.mailbox.is_draining)
         await checkpoint()
 
     async def start_tls(
@@ -219,7 +219,7 @@ class Channel:
         return TrioStream(self.stream())
 
     def _stream_of(self, kind: type[T]) -> T:
-        stream = self._mailbox.stream(lambda: kind(self._core))  # type: ignore[call-arg]
+        stream = self._core.mailbox.stream(lambda: kind(self._core))  # type: ignore[call-arg]
         if not isinstance(stream, kind):
             raise RuntimeError("a channel has stream() or messages(), not both: use one")
         return stream
@@ -228,7 +228,7 @@ class Channel:
 
     @property
     def pipeline(self) -> Pipeline:
-        require_loop(self._mailbox, "channel.pipeline")
+        require_loop(self._core.mailbox, "channel.pipeline")
         if self._pipeline is None:
             self._pipeline = Pipeline(self._core.chain, self)
         return self._pipeline
@@ -236,23 +236,23 @@ class Channel:
     @property
     def auto_read(self) -> bool:
         """Set it false to stop reading, and so push back on the peer."""
-        require_loop(self._mailbox, "channel.auto_read")
+        require_loop(self._core.mailbox, "channel.auto_read")
         return not self._core.connection.reader.pauses & BY_USER
 
     @auto_read.setter
     def auto_read(self, enabled: bool) -> None:
-        require_loop(self._mailbox, "channel.auto_read")
+        require_loop(self._core.mailbox, "channel.auto_read")
         self._core.connection.set_paused(BY_USER, not enabled)
 
     @property
     def is_reading(self) -> bool:
         """False while we hold the peer back: by `auto_read`, a full stream or unsent replies."""
-        require_loop(self._mailbox, "channel.is_reading")
+        require_loop(self._core.mailbox, "channel.is_reading")
         return self._core.connection.reader.is_wanted()
 
     def read(self) -> None:
         """Ask for one read, or one frame of a decoder's, while `auto_read` is off."""
-        require_loop(self._mailbox, "channel.read()")
+        require_loop(self._core.mailbox, "channel.read()")
         self._core.connection.request_read()
 
     def idle_times(self) -> tuple[float, float]:
@@ -260,7 +260,7 @@ class Channel:
 
         Both count from the first call at the earliest. The first is 0 unless `is_reading`.
         """
-        require_loop(self._mailbox, "channel.idle_times()")
+        require_loop(self._core.mailbox, "channel.idle_times()")
         connection = self._core.connection
         now = connection.turn.now()
         if connection.activity is None:
@@ -270,22 +270,22 @@ class Channel:
     @property
     def allow_half_closure(self) -> bool:
         """Whether the peer's EOF leaves the channel open. Unless set, it does with a stream."""
-        require_loop(self._mailbox, "channel.allow_half_closure")
+        require_loop(self._core.mailbox, "channel.allow_half_closure")
         return self._core.allows_half_closure()
 
     @allow_half_closure.setter
     def allow_half_closure(self, allowed: bool) -> None:
-        require_loop(self._mailbox, "channel.allow_half_closure")
+        require_loop(self._core.mailbox, "channel.allow_half_closure")
         self._core.half_closure = bool(allowed)
         self._core.close_if_input_ended()
 
     def set_water_marks(self, low: int, high: int) -> None:
         """The channel turns unwritable above `high` pending bytes, and writable at `low`."""
-        require_loop(self._mailbox, "channel.set_water_marks()")
+        require_loop(self._core.mailbox, "channel.set_water_marks()")
         if not 0 <= low <= high:
             raise ValueError(f"water marks need 0 <= low <= high, not low={low} and high={high}")
         self._core.connection.set_water_marks(low, high)
-        self._mailbox.wake_senders()
+        self._core.mailbox.wake_senders()
 
 
 def channel_under(stream: object) -> Channel | None:

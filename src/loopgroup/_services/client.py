@@ -66,17 +66,16 @@ class Client:
     """
 
     __slots__ = (
-        *("_address", "_connection", "_core", "_fd", "_handler", "_is_our_fault", "_loop"),
+        *("_connection", "_core", "_fd", "_handler", "_is_our_fault", "_loop"),
         *("_owner", "_parts", "_peer_failed", "_sock"),
     )
 
     _connection: Connection
 
-    def __init__(self, owner: Owner, loop: EventLoop, sock: socket.socket, address: Any) -> None:
+    def __init__(self, owner: Owner, loop: EventLoop, sock: socket.socket) -> None:
         self._owner = owner
         self._loop = loop
         self._sock = sock
-        self._address = address
         self._fd = -1  # Until there is a connection.
         self._core: Core | None = None  # A protocol has one only if on_error needs its channel.
         self._handler: Job | None = None
@@ -85,10 +84,10 @@ class Client:
 
     # ---- Opening: a connection, any preamble, any TLS, then whatever serves it ----
 
-    def open(self) -> None:
+    def open(self, address: Any) -> None:
         try:
             if not self._owner.is_cutting:
-                self._connect()
+                self._connect(address)
                 options = self._owner.options
                 if options.proxy_protocol or isinstance(options.tls, Certificates):
                     Preamble(self._connection, options, self._secure).start()
@@ -103,10 +102,10 @@ class Client:
                 self._sock.close()
             self._part_ended()
 
-    def _connect(self) -> None:
-        self._connection = open_connection(turn_of(self._loop), self._sock, self._address)
+    def _connect(self, address: Any) -> None:
+        self._connection = open_connection(turn_of(self._loop), self._sock, address)
         self._connection.receiver = _Opening(self)
-        self._fd, self._address = self._connection.fd, None
+        self._fd = self._connection.fd
         self._parts += 1
         self._fd = claims.claim(self._sock)  # The same number, and one object less to keep.
         if options := self._owner.options.socket_options:

@@ -253,11 +253,11 @@ class Service:
         except Exception as error:
             sock.close()
             return self.fail(error)
-        client = Client(self, loop, sock, address)
+        client = Client(self, loop, sock)
         with self._lock:
             self._clients.add(client)
         try:
-            client.open()
+            client.open(address)
         except Exception as error:
             self.fail(error)
 
@@ -283,12 +283,12 @@ class Service:
         jobs = turn_of(loop).jobs
 
         def open_client() -> None:
-            client = Client(self, loop, sock, address)
+            client = Client(self, loop, sock)
             with self._lock:
                 if self._arriving.pop(job, None) is None:
                     return  # It has moved to another loop.
                 self._clients.add(client)
-            client.open()
+            client.open(address)
 
         job = Job(jobs, open_client, (), Context())
         job.on_end = self._arrived
