@@ -65,6 +65,9 @@ def shapes_rows():
         ("short-stream", "A connection a message", "stream", STREAM, uvloop),
         ("short-pipeline", "A connection a message", "pipeline", PIPELINE, uvloop),
         ("short-protocol", "A connection a message", "protocol", PROTOCOL, uvloop),
+        ("large-stream", "64 KiB", "stream", STREAM, "anyio on uvloop"),
+        ("large-pipeline", "64 KiB", "pipeline", PIPELINE, uvloop),
+        ("large-protocol", "64 KiB", "protocol", PROTOCOL, uvloop),
         ("udp-pipeline", "UDP", "pipeline", PIPELINE, uvloop),
         ("udp-protocol", "UDP", "protocol", PROTOCOL, uvloop),
     ]:

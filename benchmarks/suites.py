@@ -136,7 +136,7 @@ def bulk(bench):
 def scale(bench):
     call = partial(bench.script, "calls.py", warm_up=0)
     return {
-        **{f"timers {count}": partial(call, "timers", count) for count in TIMER_COUNTS},
+        **{f"timers {count}": partial(call, "timers", count, warm_up=1) for count in TIMER_COUNTS},
         "slow receiver": partial(
             bench.script, "queues.py", "loopgroup", 100, "slow", warm_up=0.5, stretch=50
         ),
