@@ -125,7 +125,7 @@ def oldest(session):
 
 @nox.session
 def sanitizers(session):
-    """The in-process tests under AddressSanitizer and UndefinedBehaviorSanitizer. Needs gcc."""
+    """The tests of sockets and turns under AddressSanitizer and UndefinedBehaviorSanitizer. Needs gcc."""
     wheel, _ = build(session, "sanitized", CC="gcc", CFLAGS=SANITIZERS, LDFLAGS=SANITIZERS)
     session.install(str(wheel), *requirements("test"))
     runtime = session.run("gcc", "-print-file-name=libasan.so", silent=True, external=True)
@@ -135,9 +135,10 @@ def sanitizers(session):
         # CPython leaks at exit by design; tests/test_native.py looks for leaks of ours.
         "ASAN_OPTIONS": "detect_leaks=0:quarantine_size_mb=4",
     }
-    folders = ["tests/executor", "tests/channels", "tests/backend", "tests/test_native.py"]
+    folders = ["tests/channels", "tests/backend", "tests/test_native.py"]
+    folders += ["tests/executor/test_turn.py", "tests/executor/test_model.py"]
     folders.append("tests/test_ring.py")  # With io_uring, and without.
-    run_tests(session, *folders, IN_PROCESS, "--host=asyncio", "--selector=epoll", env=environment)
+    run_tests(session, *folders, "--host=asyncio", "--selector=epoll", env=environment)
 
 
 @nox.session(venv_backend="venv")

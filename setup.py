@@ -50,6 +50,7 @@ class BuildAllOrNone(build_ext):
             include_path=["src"],
             compiler_directives=DIRECTIVES,
             quiet=True,
+            cache="CYTHON_CACHE_DIR" in os.environ,  # The C is the same for every Python.
         )
         for module, translation in zip(hot, translated, strict=True):
             module.sources = translation.sources
