@@ -1,3 +1,4 @@
+import contextlib
 import socket
 
 import anyio
@@ -138,6 +139,29 @@ async def test_one_channel_gets_a_bounded_read_each_turn(loop, ours, theirs):
     theirs.shutdown(socket.SHUT_WR)
     await channel.close_future
     assert sum(by_turn.values()) == 300 * KIB and max(by_turn.values()) <= 256 * KIB
+
+
+async def test_channels_that_always_have_much_to_read_are_read_in_rotation(loop):
+    class Refill(loopgroup.ChannelHandler):
+        def __init__(self, peer):
+            self.peer = peer
+
+        def channel_read(self, ctx, message):
+            if len(order) < 240:
+                order.append(self.peer)
+                self.peer.sendall(message)
+
+    order, peers = [], []
+    with contextlib.ExitStack() as stack:
+        for _ in range(12):
+            ours, theirs = socket.socketpair()
+            peers.append(stack.enter_context(theirs))
+            await loop.register(ours, adding(Refill(theirs)))
+        with parked(loop):
+            for peer in peers:
+                peer.sendall(bytes(96 * KIB))
+        await until(lambda: len(order) == 240)
+    assert all(18 <= order.count(peer) <= 22 for peer in peers)
 
 
 @pytest.mark.parametrize("ending", ["close", "abort", "shutdown_output"])

@@ -20,13 +20,14 @@
 
 enum { READ = 1, WRITE = 2, RECEIVE = 4 }; /* As in contract.py. */
 enum { STALE = -1 };                       /* So is this. */
-enum { MAX_EVENTS = RING_SIZE };
+enum { MAX_EVENTS = RING_SIZE, MIN_EVENTS = 4, CACHED_BYTES = 256 * 1024 };
 
 typedef struct {
     PyObject_HEAD
     int epoll_fd;
     int wake_fd;
     int coarse_timeouts; /* The kernel, or a sandbox, refuses epoll_pwait2. */
+    int most_events;     /* To ask of the next wait. */
     double waited;
     char interrupted;
     Caller caller;
@@ -51,21 +52,21 @@ static int
 wait_for_events(Epoll *self, double timeout)
 {
     if (timeout <= 0) {
-        return epoll_wait(self->epoll_fd, self->events, MAX_EVENTS, timeout < 0 ? -1 : 0);
+        return epoll_wait(self->epoll_fd, self->events, self->most_events, timeout < 0 ? -1 : 0);
     }
 #if defined(SYS_epoll_pwait2) && defined(__LP64__)
     if (!self->coarse_timeouts) {
         long long nanoseconds = (long long)ceil(timeout * 1e9);
         struct timespec span = {nanoseconds / 1000000000, nanoseconds % 1000000000};
-        long count =
-            syscall(SYS_epoll_pwait2, self->epoll_fd, self->events, MAX_EVENTS, &span, NULL, 0);
+        long count = syscall(SYS_epoll_pwait2, self->epoll_fd, self->events, self->most_events,
+                             &span, NULL, 0);
         if (count >= 0 || (errno != ENOSYS && errno != EPERM)) {
             return (int)count;
         }
         self->coarse_timeouts = 1;
     }
 #endif
-    return epoll_wait(self->epoll_fd, self->events, MAX_EVENTS, (int)ceil(timeout * 1e3));
+    return epoll_wait(self->epoll_fd, self->events, self->most_events, (int)ceil(timeout * 1e3));
 }
 
 static int
@@ -89,6 +90,19 @@ is_read(const Epoll *self, const struct epoll_event *event)
            !is_stale(&self->registry, tag);
 }
 
+/* While sockets bring much, take few at a time, so that their bytes are still in the CPU's
+ * cache when they are used. None is passed over: epoll reports ready sockets in rotation. */
+static void
+size_next_batch(Epoll *self, int count, size_t reads)
+{
+    long bytes = 1;
+    for (size_t i = 0; i < reads; i++) {
+        bytes += Py_MAX(self->reads[i].result, 0);
+    }
+    long fitting = (long)count * CACHED_BYTES / bytes;
+    self->most_events = (int)Py_MIN(Py_MAX(fitting, MIN_EVENTS), MAX_EVENTS);
+}
+
 static void
 read_ready_sockets(Epoll *self, int count)
 {
@@ -100,6 +114,9 @@ read_ready_sockets(Epoll *self, int count)
         }
     }
     receive_all(&self->caller, self->reads, reads);
+    if (count > 0) {
+        size_next_batch(self, count, reads);
+    }
 }
 
 /* ---- Between Python objects and the above ---- */
@@ -279,6 +296,7 @@ Epoll_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
         return NULL;
     }
     self->epoll_fd = self->wake_fd = -1;
+    self->most_events = MAX_EVENTS;
     self->caller.read_limit = (size_t)read_limit;
     self->caller.arena_size = (size_t)arena_size;
     self->caller.arena = aligned_alloc(LINE, (size_t)WHOLE_LINES(arena_size));
