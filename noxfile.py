@@ -125,7 +125,7 @@ def oldest(session):
 
 @nox.session
 def sanitizers(session):
-    """The tests of sockets and turns under AddressSanitizer and UndefinedBehaviorSanitizer. Needs gcc."""
+    """Sockets and turns under AddressSanitizer and UndefinedBehaviorSanitizer. Needs gcc."""
     wheel, _ = build(session, "sanitized", CC="gcc", CFLAGS=SANITIZERS, LDFLAGS=SANITIZERS)
     session.install(str(wheel), *requirements("test"))
     runtime = session.run("gcc", "-print-file-name=libasan.so", silent=True, external=True)
