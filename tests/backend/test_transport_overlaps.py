@@ -140,6 +140,21 @@ async def test_a_peers_close_notify_leaves_our_backlog_to_be_delivered(contexts)
     assert await talking == BULK and await protocol.lost is None
 
 
+async def test_a_peer_that_leaves_without_close_notify_is_sent_none(contexts):
+    aio, (ours, theirs) = asyncio.get_running_loop(), narrow_pair()
+
+    def talk():
+        with contexts[1].wrap_socket(theirs, server_hostname="localhost") as peer:
+            peer.recv(1)
+            peer.shutdown(socket.SHUT_WR)  # It leaves TLS, and reads raw bytes from here on.
+            return read_to_eof(peer)
+
+    talking = aio.run_in_executor(None, talk)
+    transport, protocol = await aio.connect_accepted_socket(Recorder, ours, ssl=contexts[0])
+    transport.write(b"!")
+    assert await talking == b"" and await protocol.lost is None
+
+
 async def test_under_tls_too_a_buffered_protocol_gets_nothing_while_paused(contexts):
     class Sipper(Recorder, asyncio.BufferedProtocol):
         def get_buffer(self, hint):

@@ -193,6 +193,8 @@ class Connection(Watch):
         if self.input is Input.ERROR_HELD:
             self.abort(self.reader.error)
         elif tls is None or tls.has_eof or self.allows_truncation:
+            if tls is not None:
+                tls.is_truncated = not tls.has_eof
             self._move(Event.EOF_DELIVERED)
             self.receiver.on_eof()
         else:

@@ -12,6 +12,7 @@ cdef class Tls:
     cdef readonly object session, failure
     cdef readonly Outbound held
     cdef readonly bint is_established, has_eof, has_ended, has_written, has_heard
+    cdef public bint is_truncated
     cdef public Tls below
     cdef public bytes ahead
     cdef public object on_ready

@@ -38,6 +38,7 @@ class Tls:
         "has_written",
         "held",
         "is_established",
+        "is_truncated",
         "on_ready",
         "session",
     )
@@ -62,6 +63,7 @@ class Tls:
         self.expects_verdict = False
         self._is_ending = False
         self.has_ended = False  # Our close_notify is out.
+        self.is_truncated = False  # The peer left TLS without its own, and would not expect ours.
 
     def decrypt(self, records: bytes) -> bytes:
         """All of it at once: OpenSSL rejects records that still wait when close_notify is sent."""
@@ -167,7 +169,8 @@ class Tls:
                 return
         if self._is_ending and not self.has_ended:
             try:
-                self.session.unwrap()
+                if not self.is_truncated:
+                    self.session.unwrap()
             except SSLError:
                 pass  # It wants to read the answer.
             self._emit()
