@@ -125,7 +125,7 @@ async def test_tls_carries_writes_and_a_file_and_delivers_them_at_a_close(contex
         assert client.received == b"before" + BULK + b"after" and await task == len(BULK)
 
 
-async def test_a_peers_close_notify_leaves_our_backlog_to_be_delivered(contexts):
+async def test_a_peers_bare_eof_leaves_our_backlog_to_be_delivered(contexts):
     aio, (ours, theirs) = asyncio.get_running_loop(), narrow_pair()
 
     def talk():

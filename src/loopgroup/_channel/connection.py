@@ -193,8 +193,9 @@ class Connection(Watch):
         if self.input is Input.ERROR_HELD:
             self.abort(self.reader.error)
         elif tls is None or tls.has_eof or self.allows_truncation:
-            if tls is not None:
-                tls.is_truncated = not tls.has_eof
+            if tls is not None and not tls.has_eof:
+                # A peer that still has records to read needs to see where they end.
+                tls.is_truncated = not self.writer.has_unsent()
             self._move(Event.EOF_DELIVERED)
             self.receiver.on_eof()
         else:
