@@ -3,7 +3,16 @@ import socket
 import anyio
 import pytest
 from anyio.abc import SocketAttribute, SocketStream
-from channel_support import BIG, adding, collect, in_thread, read_to_eof, reset, settle
+from channel_support import (
+    BIG,
+    adding,
+    cancel_after,
+    collect,
+    in_thread,
+    read_to_eof,
+    reset,
+    settle,
+)
 from support import echo, serving, until
 
 import loopgroup
@@ -157,19 +166,13 @@ async def test_ipv6_and_socket_attributes(group):
 async def test_a_send_on_its_own_loop_yields_and_is_cancelled_whole(make_group, pair, library):
     async def send_while_cancelled(stream, passes):
         """Return what went, given a cancellation that comes after so many passes."""
-        item, went = bytes([passes]), b""
+        item = bytes([passes])
 
         async def send():
-            nonlocal went
             await stream.send(item)
-            went = item
+            return item
 
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(send)
-            for _ in range(passes):
-                await anyio.lowlevel.checkpoint()
-            tasks.cancel_scope.cancel()
-        return went
+        return await cancel_after(passes, send) or b""
 
     async def main():
         stream = (await loopgroup.current_loop().register(pair[0])).stream()
