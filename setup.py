@@ -24,7 +24,7 @@ DIRECTIVES = {
 def extension(source: Path) -> Extension:
     name = ".".join(source.relative_to("src").with_suffix("").parts)
     # Some Pythons pass on their own link-time optimisation, which compiles each module twice.
-    flags = ["-g0", "-O2", "-fno-lto", *shlex.split(os.environ.get("CFLAGS", ""))]
+    flags = ["-g0", "-O2", "-fno-lto", "-fno-plt", *shlex.split(os.environ.get("CFLAGS", ""))]
     return Extension(name, [source.as_posix()], optional=True, extra_compile_args=flags)
 
 

@@ -37,7 +37,7 @@ def pytest_runtest_call(item: pytest.Item) -> None:
 def _count_scheduled(jobs: JobQueue) -> int:
     """A periodic job has no timer while it runs, and a shutdown stops it without a word."""
     with jobs.lock:
-        return len(jobs.timers) + sum(
+        return jobs.timers.count() + sum(
             isinstance(job, TimedJob) and bool(job.period) and not job.stop_requested
             for job in jobs.unfinished_jobs()
         )

@@ -131,8 +131,7 @@ class AsyncioLoop(TransportLoop):
         self._add_reader(self._ssock.fileno(), self._read_from_self)
 
     def _write_to_self(self) -> None:
-        with self.turn.waker.lock:
-            self.turn.waker.wake_by(-math.inf)
+        self.turn.waker.wake_by(-math.inf)
 
     # ---- Scheduling ----
 

@@ -116,7 +116,7 @@ class EventLoop(EventExecutor, Registrar):
             name=self.name,
             pending_jobs=turn.jobs.pending,
             unfinished_jobs=turn.jobs.unfinished,
-            scheduled_jobs=len(turn.jobs.timers),
+            scheduled_jobs=turn.jobs.timers.count(),
             channels=len(turn.connections),
             turns=turn.turns,
             wakeups=turn.waker.wakeups,

@@ -181,8 +181,7 @@ class LoopThread:
     @protected
     def clock_moved(self) -> None:
         self.library.clock_moved()
-        with self.jobs.lock:
-            self.turn.waker.wake_by(-math.inf)
+        self.turn.waker.wake_by(-math.inf)
 
     @protected
     def when_settled(self, report: Callable[[int, float], None]) -> None:
@@ -212,7 +211,8 @@ class LoopThread:
     # ---- The loop's own thread ----
 
     def _main(self) -> None:
-        self.jobs.thread_id = threading.get_ident()
+        with self.jobs.lock:  # Its starter holds it until the first job is queued.
+            self.jobs.thread_id = threading.get_ident()
         this_thread.loop, this_thread.group = self.turn.handle, self._group
         this_thread.local_values = LocalValues()
         # This outranks the context variable that comes with a job from a trio host.

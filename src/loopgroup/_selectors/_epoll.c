@@ -6,11 +6,9 @@
  */
 #include "batch.h" /* First, since it includes Python.h. */
 #include "datagrams.h"
-#include "registry.h"
 #include <structmember.h>
 
 #include <errno.h>
-#include <math.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
@@ -32,7 +30,6 @@ typedef struct {
     char interrupted;
     Caller caller;
     Registry registry;
-    PyObject *fileno_name;
     struct epoll_event events[MAX_EVENTS];
     Call reads[MAX_EVENTS]; /* One for each event that is_read(), in the same order. */
 } Epoll;
@@ -47,7 +44,14 @@ monotonic(void)
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
-/* Timeouts round up: waking early would make the loop spin until its timer is due. */
+/* For timeouts: waking early would make the loop spin until its timer is due. */
+static long long
+round_up(double positive)
+{
+    long long whole = (long long)positive;
+    return whole + (whole < positive);
+}
+
 static int
 wait_for_events(Epoll *self, double timeout)
 {
@@ -56,7 +60,7 @@ wait_for_events(Epoll *self, double timeout)
     }
 #if defined(SYS_epoll_pwait2) && defined(__LP64__)
     if (!self->coarse_timeouts) {
-        long long nanoseconds = (long long)ceil(timeout * 1e9);
+        long long nanoseconds = round_up(timeout * 1e9);
         struct timespec span = {nanoseconds / 1000000000, nanoseconds % 1000000000};
         long count = syscall(SYS_epoll_pwait2, self->epoll_fd, self->events, self->most_events,
                              &span, NULL, 0);
@@ -66,7 +70,7 @@ wait_for_events(Epoll *self, double timeout)
         self->coarse_timeouts = 1;
     }
 #endif
-    return epoll_wait(self->epoll_fd, self->events, self->most_events, (int)ceil(timeout * 1e3));
+    return epoll_wait(self->epoll_fd, self->events, self->most_events, (int)round_up(timeout * 1e3));
 }
 
 static int
@@ -169,13 +173,13 @@ Epoll_send(PyObject *object, PyObject *const *args, Py_ssize_t nargs)
 {
     Epoll *self = (Epoll *)object;
     Batch batch;
-    if (check_count(nargs, 3) < 0 || prepare_batch(&batch, args, self->fileno_name) < 0) {
+    if (check_count(nargs, 1) < 0 || prepare_batch(&batch, args[0], &self->registry) < 0) {
         return NULL;
     }
     Py_BEGIN_ALLOW_THREADS
     send_batch(&batch, &self->caller);
     Py_END_ALLOW_THREADS
-    return finish_batch(&batch, args[2]) < 0 ? NULL : Py_NewRef(Py_None);
+    return finish_batch(&batch, args[0]) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *
@@ -183,14 +187,14 @@ Epoll_exchange(PyObject *object, PyObject *const *args, Py_ssize_t nargs)
 {
     Epoll *self = (Epoll *)object;
     Batch batch;
-    if (check_count(nargs, 4) < 0) {
+    if (check_count(nargs, 2) < 0) {
         return NULL;
     }
-    double timeout = args[3] == Py_None ? -1 : PyFloat_AsDouble(args[3]);
-    if (PyErr_Occurred() || prepare_batch(&batch, args, self->fileno_name) < 0) {
+    double timeout = args[1] == Py_None ? -1 : PyFloat_AsDouble(args[1]);
+    if (PyErr_Occurred() || prepare_batch(&batch, args[0], &self->registry) < 0) {
         return NULL;
     }
-    timeout = fmin(timeout, 86400); /* Keeps the conversions to integers in range. */
+    timeout = timeout < 86400 ? timeout : 86400; /* Keeps the conversions to integers in range. */
 
     int count, error;
     Py_BEGIN_ALLOW_THREADS
@@ -206,7 +210,7 @@ Epoll_exchange(PyObject *object, PyObject *const *args, Py_ssize_t nargs)
     Py_END_ALLOW_THREADS
 
     /* Sends are reported even if the wait failed, or they would be made twice. */
-    if (finish_batch(&batch, args[2]) < 0) {
+    if (finish_batch(&batch, args[0]) < 0) {
         return NULL;
     }
     if (count < 0 && error != EINTR) {
@@ -300,8 +304,7 @@ Epoll_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
     self->caller.read_limit = (size_t)read_limit;
     self->caller.arena_size = (size_t)arena_size;
     self->caller.arena = aligned_alloc(LINE, (size_t)WHOLE_LINES(arena_size));
-    self->fileno_name = PyUnicode_InternFromString("fileno");
-    if (self->caller.arena == NULL || self->fileno_name == NULL) {
+    if (self->caller.arena == NULL) {
         Py_DECREF(self);
         return PyErr_NoMemory();
     }
@@ -325,7 +328,6 @@ Epoll_dealloc(PyObject *object)
 {
     PyTypeObject *type = Py_TYPE(object);
     release((Epoll *)object);
-    Py_XDECREF(((Epoll *)object)->fileno_name);
     type->tp_free(object);
     Py_DECREF(type);
 }

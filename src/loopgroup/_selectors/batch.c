@@ -2,14 +2,6 @@
 
 enum { MAX_PARTS = 64 };
 
-typedef struct Payload {
-    Py_ssize_t size;
-    Py_ssize_t parts;
-    Py_buffer *views;
-    Py_buffer only; /* Spares a lone buffer an allocation. */
-    struct msghdr message;
-} Payload;
-
 static void
 release_batch(Batch *batch)
 {
@@ -23,8 +15,10 @@ release_batch(Batch *batch)
             PyMem_Free(one->message.msg_iov);
         }
     }
-    PyMem_Free(batch->payloads);
-    PyMem_Free(batch->sends);
+    if (batch->sends != &batch->only_send) {
+        PyMem_Free(batch->payloads);
+        PyMem_Free(batch->sends);
+    }
 }
 
 /* `given` is a buffer or a list of them. Even if this fails, release_batch() can release `one`. */
@@ -62,30 +56,26 @@ hold_payload(Payload *one, Call *send, PyObject *given)
 }
 
 int
-prepare_batch(Batch *batch, PyObject *const *args, PyObject *fileno_name)
+prepare_batch(Batch *batch, PyObject *sends, const Registry *registry)
 {
-    if (!PyList_Check(args[0]) || !PyList_Check(args[1]) || !PyList_Check(args[2])) {
-        PyErr_SetString(PyExc_TypeError, "socks, payloads and sent must be lists");
+    if (!PyList_Check(sends)) {
+        PyErr_SetString(PyExc_TypeError, "sends must be a list");
         return -1;
     }
-    Py_ssize_t wanted = PyList_GET_SIZE(args[0]);
+    Py_ssize_t wanted = PyList_GET_SIZE(sends) / 2;
     batch->count = 0;
-    batch->sends = wanted ? PyMem_New(Call, (size_t)wanted) : NULL;
-    batch->payloads = wanted ? PyMem_New(Payload, (size_t)wanted) : NULL;
-    if (wanted && (batch->sends == NULL || batch->payloads == NULL)) {
+    batch->sends = wanted > 1 ? PyMem_New(Call, (size_t)wanted) : &batch->only_send;
+    batch->payloads = wanted > 1 ? PyMem_New(Payload, (size_t)wanted) : &batch->only_payload;
+    if (batch->sends == NULL || batch->payloads == NULL) {
         release_batch(batch);
         PyErr_NoMemory();
         return -1;
     }
     while (batch->count < wanted) {
         Call *send = &batch->sends[batch->count];
-        /* Ask the socket every time. If it was closed behind our back it answers -1,
-         * while a remembered number might by now be someone else's connection. */
-        PyObject *sock = PyList_GetItem(args[0], batch->count);
-        PyObject *fd = sock ? PyObject_CallMethodNoArgs(sock, fileno_name) : NULL;
-        send->fd = fd ? (int)PyLong_AsLong(fd) : -1;
-        Py_XDECREF(fd);
-        PyObject *given = PyErr_Occurred() ? NULL : PyList_GetItem(args[1], batch->count);
+        PyObject *sock = PyList_GetItem(sends, 2 * batch->count);
+        int has_fd = sock != NULL && descriptor_of(registry, sock, &send->fd) == 0;
+        PyObject *given = has_fd ? PyList_GetItem(sends, 2 * batch->count + 1) : NULL;
         if (given == NULL || hold_payload(&batch->payloads[batch->count++], send, given) < 0) {
             release_batch(batch);
             return -1;
@@ -106,12 +96,13 @@ send_batch(Batch *batch, Caller *caller)
 }
 
 int
-finish_batch(Batch *batch, PyObject *sent)
+finish_batch(Batch *batch, PyObject *sends)
 {
     int status = 0;
     for (Py_ssize_t i = 0; i < batch->count && status == 0; i++) {
         const Call *one = &batch->sends[i];
-        status = append_new(sent, PyLong_FromSsize_t(is_try_again(one) ? 0 : one->result));
+        PyObject *result = PyLong_FromSsize_t(is_try_again(one) ? 0 : one->result);
+        status = result ? PyList_SetItem(sends, 2 * i + 1, result) : -1;
     }
     release_batch(batch);
     return status;

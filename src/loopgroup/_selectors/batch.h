@@ -3,18 +3,29 @@
 #include <Python.h>
 
 #include "calls.h"
+#include "registry.h"
+
+typedef struct {
+    Py_ssize_t size;
+    Py_ssize_t parts;
+    Py_buffer *views;
+    Py_buffer only; /* Spares a lone buffer an allocation. */
+    struct msghdr message;
+} Payload;
 
 typedef struct {
     Py_ssize_t count;
     Call *sends;
-    struct Payload *payloads;
+    Payload *payloads;
+    Call only_send; /* These two spare a lone send its allocations. */
+    Payload only_payload;
 } Batch;
 
-/* args is (socks, payloads, sent). If this succeeds, finish_batch() must follow. */
-int prepare_batch(Batch *batch, PyObject *const *args, PyObject *fileno_name);
+/* `sends` is as in contract.py. If this succeeds, finish_batch() must follow. */
+int prepare_batch(Batch *batch, PyObject *sends, const Registry *registry);
 /* Needs no GIL. True if the kernel took everything. */
 int send_batch(Batch *batch, Caller *caller);
-int finish_batch(Batch *batch, PyObject *sent);
+int finish_batch(Batch *batch, PyObject *sends);
 
 /* Steals item, which may be NULL after a failed allocation. */
 static inline int

@@ -19,6 +19,8 @@ DATAGRAMS_PER_CALL = 32
 Buffer: TypeAlias = bytes | bytearray | memoryview
 # A list goes in one vectored call.
 Payload: TypeAlias = Buffer | list[Buffer]
+# Sockets and their payloads, alternating.
+Sends: TypeAlias = list[Any]
 
 # In place of a descriptor: the kernel reports one that was closed while it was watched, and that
 # lives on in a duplicate. Only a new selector is rid of it.
@@ -49,17 +51,10 @@ class Selector(Protocol):
     def watch(self, fd: int, before: int, interest: int, sock: socket | None, /) -> None:
         """Change the interest in `fd`; 0 is none. RECEIVE needs `sock`."""
 
-    def send(self, socks: list[socket], payloads: list[Payload], sent: list[int], /) -> None:
-        """Try each payload once. Append the count sent, or a negated errno, to `sent`."""
+    def send(self, sends: Sends, /) -> None:
+        """Try each payload once, and put in its place the count sent, or a negated errno."""
 
-    def exchange(
-        self,
-        socks: list[socket],
-        payloads: list[Payload],
-        sent: list[int],
-        timeout: float | None,
-        /,
-    ) -> Events:
+    def exchange(self, sends: Sends, timeout: float | None, /) -> Events:
         """send(), then wait, then read. It does not wait if a send fell short."""
 
     def receive_datagrams(self, sock: socket, most: int, /) -> list[Datagram]:

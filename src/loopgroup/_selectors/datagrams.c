@@ -33,7 +33,7 @@ describe(Messages *messages, int i, void *payload, size_t size, socklen_t addres
 
 /* A converter for "O&". A closed socket fails as it would in any call of its own. */
 static int
-descriptor_of(PyObject *sock, int *fd)
+to_descriptor(PyObject *sock, int *fd)
 {
     PyObject *number = PyObject_CallMethod(sock, "fileno", NULL);
     *fd = number ? (int)PyLong_AsLong(number) : -1;
@@ -77,7 +77,7 @@ receive_datagrams(PyObject *args, char *arena, size_t arena_size)
 {
     int fd;
     Py_ssize_t most;
-    if (!PyArg_ParseTuple(args, "O&n", descriptor_of, &fd, &most)) {
+    if (!PyArg_ParseTuple(args, "O&n", to_descriptor, &fd, &most)) {
         return NULL;
     }
     Messages messages;
@@ -161,7 +161,7 @@ send_datagrams(PyObject *Py_UNUSED(selector), PyObject *args)
 {
     int fd, family;
     PyObject *datagrams; /* A tuple, so it keeps every payload alive while the GIL is released. */
-    if (!PyArg_ParseTuple(args, "O&iO!", descriptor_of, &fd, &family, &PyTuple_Type, &datagrams)) {
+    if (!PyArg_ParseTuple(args, "O&iO!", to_descriptor, &fd, &family, &PyTuple_Type, &datagrams)) {
         return NULL;
     }
     Messages messages;

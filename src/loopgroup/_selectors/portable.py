@@ -17,6 +17,7 @@ from .contract import (
     Datagram,
     Events,
     Payload,
+    Sends,
 )
 
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -92,19 +93,15 @@ class PortableSelector:
                 logger.error("%s", reason)
             raise OSError(errno.EMFILE, reason)
 
-    def send(self, socks: list[socket.socket], payloads: list[Payload], sent: list[int]) -> None:
-        sent.extend(map(send_once, socks, payloads))
+    def send(self, sends: Sends) -> None:
+        for index in range(1, len(sends), 2):
+            sends[index] = send_once(sends[index - 1], sends[index])
 
-    def exchange(
-        self,
-        socks: list[socket.socket],
-        payloads: list[Payload],
-        sent: list[int],
-        timeout: float | None,
-    ) -> Events:
-        if socks:
-            self.send(socks, payloads, sent)
-            if sum(sent) < sum(map(_size_of, payloads)):
+    def exchange(self, sends: Sends, timeout: float | None) -> Events:
+        if sends:
+            offered = sum(map(_size_of, sends[1::2]))
+            self.send(sends)
+            if sum(sends[1::2]) < offered:
                 timeout = 0
         started = time.monotonic()
         ready = self._selector.select(timeout)

@@ -11,6 +11,14 @@ typedef struct Registration {
     PyObject *sock; /* Owned; or NULL, if it is not read here or cannot be checked. */
 } Registration;
 
+/* Only a guess, unless the object is one that has been checked. */
+static int
+peek_descriptor(PyObject *sock)
+{
+    int has_head = Py_TYPE(sock)->tp_basicsize >= (Py_ssize_t)sizeof(SocketHead);
+    return has_head ? __atomic_load_n(&((SocketHead *)sock)->fd, __ATOMIC_RELAXED) : -1;
+}
+
 static int
 make_room(Registry *registry, int fd)
 {
@@ -40,9 +48,7 @@ note_registration(Registry *registry, uint64_t tag, PyObject *sock)
     if (make_room(registry, fd) < 0) {
         return -1;
     }
-    int is_checkable = sock != NULL &&
-                       Py_TYPE(sock)->tp_basicsize >= (Py_ssize_t)sizeof(SocketHead) &&
-                       ((SocketHead *)sock)->fd == fd;
+    int is_checkable = sock != NULL && peek_descriptor(sock) == fd;
     registry->by_fd[fd].tag = TAG_INTEREST(tag) ? tag : 0;
     Py_XSETREF(registry->by_fd[fd].sock, is_checkable ? Py_NewRef(sock) : NULL);
     return 0;
@@ -60,6 +66,19 @@ clear_registry(Registry *registry)
 }
 
 int
+descriptor_of(const Registry *registry, PyObject *sock, int *fd)
+{
+    *fd = peek_descriptor(sock);
+    if (*fd >= 0 && *fd < registry->capacity && registry->by_fd[*fd].sock == sock) {
+        return 0;
+    }
+    PyObject *number = PyObject_CallMethod(sock, "fileno", NULL);
+    *fd = number ? (int)PyLong_AsLong(number) : -1;
+    Py_XDECREF(number);
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+int
 is_stale(const Registry *registry, uint64_t tag)
 {
     int fd = TAG_FD(tag);
@@ -69,6 +88,6 @@ is_stale(const Registry *registry, uint64_t tag)
 int
 is_closed(const Registry *registry, uint64_t tag)
 {
-    SocketHead *sock = (SocketHead *)registry->by_fd[TAG_FD(tag)].sock;
-    return sock != NULL && __atomic_load_n(&sock->fd, __ATOMIC_RELAXED) != TAG_FD(tag);
+    PyObject *sock = registry->by_fd[TAG_FD(tag)].sock;
+    return sock != NULL && peek_descriptor(sock) != TAG_FD(tag);
 }

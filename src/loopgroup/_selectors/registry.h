@@ -23,6 +23,10 @@ typedef struct {
 int note_registration(Registry *registry, uint64_t tag, PyObject *sock);
 void clear_registry(Registry *registry);
 
+/* Ask the socket every time. If it was closed behind our back it answers -1, while a
+ * remembered number might by now be someone else's connection. */
+int descriptor_of(const Registry *registry, PyObject *sock, int *fd);
+
 /* These need no GIL. The second takes only a tag that is not stale. */
 int is_stale(const Registry *registry, uint64_t tag);
 int is_closed(const Registry *registry, uint64_t tag);

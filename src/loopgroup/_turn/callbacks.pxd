@@ -5,7 +5,33 @@ from .waker cimport Waker
 cdef extern from "pythread.h":
     unsigned long get_ident "PyThread_get_thread_ident"()
 
-cdef object _new_context, _run_in, copy_context, heappop, heappush
+# What contextvars does, without the cost of calling it from Python.
+cdef extern from "Python.h":
+    object copy_context "PyContext_CopyCurrent"()
+    object new_context "PyContext_New"()
+
+cdef extern from *:
+    """
+    static inline PyObject *
+    call_in_context(PyObject *context, PyObject *fn, PyObject *only_arg_or_null)
+    {
+        PyObject *args[] = {NULL, only_arg_or_null};
+        size_t count = (only_arg_or_null != NULL) | PY_VECTORCALL_ARGUMENTS_OFFSET;
+        if (PyContext_Enter(context) < 0) {
+            return NULL;
+        }
+        PyObject *result = PyObject_Vectorcall(fn, args + 1, count, NULL);
+        if (PyContext_Exit(context) < 0) {
+            Py_CLEAR(result);
+        }
+        return result;
+    }
+    #define call_in_context_bare(context, fn) call_in_context(context, fn, NULL)
+    """
+    object call_in "call_in_context_bare"(context, fn)
+    object call_with_in "call_in_context"(context, fn, arg)
+
+cdef object _NO_ARG, heappop, heappush
 cdef double inf
 
 cdef class Runnable:
@@ -14,14 +40,16 @@ cdef class Runnable:
 
 cdef class Handle(Runnable):
     cdef public object callback, context
-    cdef tuple _args
-    cdef object _only_arg
+    cdef object _first
+    cdef tuple _rest
     cdef public bint is_cancelled
     cpdef set_call(self, callback, tuple args)
     cpdef run(self)
 
 @cython.locals(handle=Handle)
 cpdef Handle new_handle(callback, tuple args, context)
+@cython.locals(handle=Handle)
+cdef Handle _new_handle(callback, first, tuple rest, context)
 
 cdef class TimerHeap
 cdef class Callbacks
@@ -55,11 +83,12 @@ cdef class Callbacks:
     cdef readonly object now
     cdef readonly list ready
     cdef readonly TimerHeap timers
+    cdef cython.pymutex _mutex
     cdef list _foreign
     cdef bint has_foreign, closed
     cdef TimerHandle _add_timer(self, double when, callback, tuple args, context)
     @cython.locals(owner=cython.ulong)
     cpdef bint is_foreign(self) except -1
-    @cython.locals(waker=Waker)
     cpdef bint post(self, Handle handle) except -1
+    @cython.locals(fresh=list, arrived=list)
     cdef admit_foreign(self)

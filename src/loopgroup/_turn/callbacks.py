@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
+import contextvars
 import threading
 from collections.abc import Callable
-from contextvars import Context, copy_context
+from contextvars import Context
 from heapq import heapify, heappop, heappush
 from math import inf
 from typing import Any
 
 from .._errors import WrongThreadError
 from .._interrupts import protected
+from .._locks import Lock, is_interpreted
 from .waker import Waker
 from .wrong_thread import WrongThreadPolicy, pass_on_if_done
 
-# Compiled, this name is the C function, which an import could not assign to.
+# Compiled, these names are C functions, which an import could not assign to.
+# ruff: noqa: F821 (mypy sees the declarations, and still catches undefined names)
 get_ident: Callable[[], int]
-globals()["get_ident"] = threading.get_ident
+copy_context: Callable[[], Context]
+new_context: Callable[[], Context]
+call_in: Callable[[Context, Any], object]
+call_with_in: Callable[[Context, Any, Any], object]
+globals().update(get_ident=threading.get_ident, copy_context=contextvars.copy_context)
+globals().update(new_context=Context, call_in=Context.run, call_with_in=Context.run)
 
-_new_context = Context
-_run_in: Any = Context.run  # Unbound, which spares each callback a lookup.
+_IS_INTERPRETED = is_interpreted(lambda: None)
+_NO_ARG: Any = object()
 
 
 class Runnable:
@@ -34,33 +42,32 @@ class Runnable:
 class Handle(Runnable):
     """The counterpart of asyncio.Handle."""
 
-    __slots__ = ("_args", "_only_arg", "callback", "context", "is_cancelled")
+    __slots__ = ("_first", "_rest", "callback", "context", "is_cancelled")
 
     callback: Any
     context: Context | None  # None stands for an empty one, which is made when it is needed.
     is_cancelled: bool
-    # One argument, as every future's callback has, is kept without its tuple. That leaves
-    # the garbage collector a third fewer objects to go through.
-    _args: tuple[Any, ...] | None
-    _only_arg: Any
+    # The first argument is apart, so that a future's callback, which has one, needs no tuple.
+    _first: Any
+    _rest: tuple[Any, ...]
 
     def set_call(self, callback: Any, args: tuple[Any, ...]) -> None:
         self.callback = callback
-        if len(args) == 1:
-            self._args, self._only_arg = None, args[0]
-        else:
-            self._args, self._only_arg = args, None
+        self._first, self._rest = (args[0], args[1:]) if args else (_NO_ARG, ())
+
+    def arguments(self) -> tuple[Any, ...]:
+        return () if self._first is _NO_ARG else (self._first, *self._rest)
 
     def run(self) -> None:
         if self.is_cancelled:
             return
-        context = _new_context() if self.context is None else self.context
-        if self._args is None:
-            _run_in(context, self.callback, self._only_arg)
-        elif not self._args:
-            _run_in(context, self.callback)
+        context = new_context() if self.context is None else self.context
+        if self._first is _NO_ARG:
+            call_in(context, self.callback)
+        elif not self._rest:
+            call_with_in(context, self.callback, self._first)
         else:
-            _run_in(context, self.callback, *self._args)
+            context.run(self.callback, self._first, *self._rest)
         # A traceback keeps the frames below it, and through them would keep its own task.
         self = None  # type: ignore[assignment]
 
@@ -73,7 +80,7 @@ class Handle(Runnable):
 
     def get_context(self) -> Context:
         if self.context is None:
-            self.context = _new_context()
+            self.context = new_context()
         return self.context
 
     def __repr__(self) -> str:
@@ -82,8 +89,16 @@ class Handle(Runnable):
 
 
 def new_handle(callback: Any, args: tuple[Any, ...], context: Context | None) -> Handle:
-    handle = Handle.__new__(Handle)
+    handle = _new_handle(callback, _NO_ARG, (), context)
     handle.set_call(callback, args)
+    return handle
+
+
+def _new_handle(
+    callback: Any, first: Any, rest: tuple[Any, ...], context: Context | None
+) -> Handle:
+    handle = Handle.__new__(Handle)
+    handle.callback, handle._first, handle._rest = callback, first, rest
     handle.context = copy_context() if context is None else context
     handle.is_cancelled = False
     return handle
@@ -175,6 +190,7 @@ class Callbacks:
 
     __slots__ = (
         "_foreign",
+        "_mutex",
         "_wrong_thread",
         "closed",
         "has_foreign",
@@ -186,9 +202,13 @@ class Callbacks:
         "waker",
     )
 
+    _mutex: Lock
+
     def __init__(
         self, waker: Waker, now: Callable[[], float], wrong_thread: WrongThreadPolicy
     ) -> None:
+        if _IS_INTERPRETED:  # As the waker's own.
+            setattr(self, "_mutex", waker.lock)  # noqa: B010
         self.waker = waker
         self.now = now
         self._wrong_thread = wrong_thread
@@ -198,18 +218,20 @@ class Callbacks:
         # Loop thread only.
         self.ready: list[Any] = []
         self.timers = TimerHeap(self)
-        # Any thread, holding the waker's lock. The loop also reads the flags without
+        # Any thread, holding _mutex. The loop also reads the flags without
         # it, as hints that it checks again before it sleeps.
         self._foreign: list[Handle] = []
         self.has_foreign = False
         self.closed = False
 
-    def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> Handle:
+    def call_soon(
+        self, callback: Any, first: Any = _NO_ARG, *rest: Any, context: Context | None = None
+    ) -> Handle:
         if self.closed:
             raise RuntimeError("Event loop is closed")
-        handle = new_handle(callback, args, context)
+        handle = _new_handle(callback, first, rest, context)
         if self.is_foreign():
-            _hand_over_callback(self, handle, args)
+            _hand_over_callback(self, handle)
             return handle
         if self.has_foreign:
             self.admit_foreign()  # They came first.
@@ -217,9 +239,9 @@ class Callbacks:
         return handle
 
     def call_soon_threadsafe(
-        self, callback: Any, *args: Any, context: Context | None = None
+        self, callback: Any, first: Any = _NO_ARG, *rest: Any, context: Context | None = None
     ) -> Handle:
-        handle = new_handle(callback, args, context)
+        handle = _new_handle(callback, first, rest, context)
         if context is None and not handle.context:
             # These pile up while the poster has the GIL, and a plain thread's context is empty.
             handle.context = None
@@ -259,7 +281,7 @@ class Callbacks:
     def is_foreign(self) -> bool:
         """Whether the loop is running, on a thread other than the caller's."""
         owner = self.thread_id
-        return owner != 0 and owner != get_ident()  # noqa: F821
+        return owner != 0 and owner != get_ident()
 
     def complain(self, call: str) -> None:
         """Warn of a call from a foreign thread, or raise."""
@@ -273,27 +295,24 @@ class Callbacks:
 
     def post(self, handle: Handle) -> bool:
         """From any thread. False if the loop has closed."""
-        waker = self.waker
-        waker.lock.acquire_on_read  # noqa: B018 (`with` makes this path a third slower on 3.14)
-        try:
+        with self._mutex:
             if self.closed:
                 return False
             self._foreign.append(handle)
             self.has_foreign = True
-            waker.wake_by(-inf)
-        finally:
-            waker.unlock()
+        self.waker.wake_by(-inf)
         return True
 
     def admit_foreign(self) -> None:
-        with self.waker.lock:
+        fresh: list[Handle] = []  # Not under the mutex, since making it may run a finalizer.
+        with self._mutex:
             # Lower the flag first: a signal handler may post between these lines.
             self.has_foreign = False
-            arrived, self._foreign = self._foreign, []
+            arrived, self._foreign = self._foreign, fresh
         self.ready.extend(arrived)
 
     def close(self) -> None:
-        with self.waker.lock:
+        with self._mutex:
             self.closed = True
         self.admit_foreign()
         self.ready = []
@@ -301,10 +320,10 @@ class Callbacks:
 
 
 @protected
-def _hand_over_callback(callbacks: Callbacks, handle: Handle, args: tuple[Any, ...]) -> None:
+def _hand_over_callback(callbacks: Callbacks, handle: Handle) -> None:
     try:
         callbacks.complain("loop.call_soon()")
     except WrongThreadError:
-        pass_on_if_done(handle.callback, args, handle.context)
+        pass_on_if_done(handle.callback, handle.arguments(), handle.context)
         raise
     callbacks.post(handle)

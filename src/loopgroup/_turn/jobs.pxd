@@ -4,6 +4,9 @@ from .callbacks cimport Callbacks, Runnable
 from .timers cimport Timers
 from .waker cimport Waker
 
+cdef extern from "Python.h":
+    Py_ssize_t length_of "PyDict_GET_SIZE"(queue)
+
 cdef double inf
 cdef bint _IS_COMPILED
 cdef object _OPEN, _JOB, _AWAITED_JOB, _WAIT, _BYPASS, _QUEUED, _RUNNING, _ENDED

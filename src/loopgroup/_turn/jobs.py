@@ -23,6 +23,11 @@ from .job import InternalCall, Job, Library, Stage, TimedJob
 from .lifecycle import Kind, Lifecycle, Phase
 from .timers import Timers
 
+# Compiled, this name is a C function, which an import could not assign to.
+# ruff: noqa: F821 (mypy sees the declaration, and still catches undefined names)
+length_of: Callable[[OrderedDict[Any, Any]], int]
+globals()["length_of"] = len
+
 
 class WhenFull(enum.Enum):
     """What an offer does about `max_pending`."""
@@ -255,15 +260,15 @@ class JobQueue:
     # ---- Running, on the loop's thread ----
 
     def is_empty(self) -> bool:
-        return not (self._queue or self._tail or self.timers)
+        return not (length_of(self._queue) or length_of(self._tail) or self.timers.count())
 
     def is_runnable(self) -> bool:
-        return not self._is_held and (len(self._queue) > 0 or len(self._tail) > 0)
+        return not self._is_held and (length_of(self._queue) > 0 or length_of(self._tail) > 0)
 
     def begin_batch(self) -> int:
         """Queue the timed jobs that are due, and count what is queued so far."""
         with self.lock:
-            if self.timers:
+            if self.timers.count():
                 for job in self.timers.pop_due(self._callbacks.now()):
                     self._enqueue(job, False)
             return len(self._queue)

@@ -3,7 +3,7 @@ from cpython.time cimport monotonic
 
 from .callbacks cimport Callbacks, Handle, Runnable
 
-cdef list _NONE
+cdef list _NO_SENDS
 
 cdef class Watch(Runnable):
     cdef public int fd, interest
@@ -27,8 +27,8 @@ cdef class Poller:
     cpdef set_interest(self, Watch watch, int interest)
     cdef send_soon(self, Watch watch)
     @cython.locals(
-        senders=list, socks=list, payloads=list, sent=list, flushed=list, events=list,
-        found=Py_ssize_t, index=Py_ssize_t, watch=Watch,
+        senders=list, sends=list, events=list,
+        found=Py_ssize_t, count=Py_ssize_t, index=Py_ssize_t, watch=Watch,
     )
     cdef Py_ssize_t exchange(self, timeout, bint select) except -1
     @cython.locals(found=Py_ssize_t, index=Py_ssize_t, target=Watch, has_stale=bint)

@@ -7,7 +7,6 @@ import errno
 import os
 import time
 from collections.abc import Callable
-from socket import socket
 from typing import Any
 
 from .._selectors.contract import READ, STALE, WRITE, Payload, Selector
@@ -20,7 +19,7 @@ globals()["monotonic"] = time.monotonic
 # Flushed bytes wait for the next select, to share its system calls, but no longer than this.
 SEND_DELAY = 0.001
 
-_NONE: list[Any] = []  # Never changed: with nothing to send, nothing is reported as sent.
+_NO_SENDS: list[Any] = []  # Never changed.
 
 
 def os_error(code: int) -> OSError:
@@ -171,35 +170,30 @@ class Poller:
         A send that needs following up counts as one, since it cuts the wait short.
         """
         if not self.flushed:
-            return (
-                self._hand_out(self.selector.exchange(_NONE, _NONE, _NONE, timeout))
-                if select
-                else 0
-            )
-        senders: list[Watch] = []
-        socks: list[socket] = []
-        payloads: list[Payload] = []
-        sent: list[int] = []
-        found = 0
-        flushed, self.flushed = self.flushed, []
-        for watch in flushed:
+            return self._hand_out(self.selector.exchange(_NO_SENDS, timeout)) if select else 0
+        sends: list[Any] = []
+        found = count = 0
+        senders, self.flushed = self.flushed, []
+        for watch in senders:
             payload = watch.next_payload()
             if payload is not None:
-                senders.append(watch)
-                socks.append(watch.sock)
-                payloads.append(payload)
+                senders[count] = watch
+                count += 1
+                sends.append(watch.sock)
+                sends.append(payload)
             if watch.awaits_send():
                 timeout = 0.0
                 found = 1
         try:
             if not select:
-                self.selector.send(socks, payloads, sent)
+                self.selector.send(sends)
                 return found
-            events = self.selector.exchange(socks, payloads, sent, timeout)
+            events = self.selector.exchange(sends, timeout)
         finally:
-            for index in range(len(sent)):
-                watch = senders[index]
-                watch.note_sent(sent[index])
+            for index in range(count):
+                watch, result = senders[index], sends[2 * index + 1]
+                if type(result) is int:
+                    watch.note_sent(result)
         return found + self._hand_out(events)
 
     def _hand_out(self, events: list[Any]) -> int:
@@ -231,7 +225,7 @@ class Poller:
                 watch.interest = 0
                 watch.lose(error)
         with self._callbacks.waker.lock:
-            self._callbacks.waker.wake = fresh.wake
+            self._callbacks.waker.redirect(fresh.wake)
             stale, self.selector = self.selector, fresh
         self.rebuilds += 1
         stale.close()
@@ -245,4 +239,5 @@ class Poller:
             watch.interest = 0
         self.watches = {}
         self.flushed = []
+        self._callbacks.waker.redirect(lambda: None)  # A producer may be on its way to wake it.
         self.selector.close()

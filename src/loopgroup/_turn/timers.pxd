@@ -8,5 +8,7 @@ cdef class Timers:
     cdef Waker _waker
     cdef object _now
     cdef TimerHeap _heap
+    cpdef Py_ssize_t count(self) except -1
+    cdef long long count_ever_armed(self) except -1
     cpdef double next_deadline(self) except? -1
     cdef _arm(self, job)

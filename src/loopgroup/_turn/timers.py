@@ -10,7 +10,7 @@ from .waker import Waker
 
 
 class Timers:
-    """Any thread, holding the waker's lock. The length may be read without it, as a snapshot."""
+    """Any thread, holding the waker's lock. The counts may be read without it, as a snapshot."""
 
     __slots__ = ("_heap", "_now", "_waker")
 
@@ -19,8 +19,11 @@ class Timers:
         self._now = now
         self._heap = TimerHeap(None)
 
-    def __len__(self) -> int:
+    def count(self) -> int:
         return self._heap.live
+
+    def count_ever_armed(self) -> int:
+        return self._heap.next_rank
 
     def add(self, job: TimedJob) -> None:
         job.rank = self._heap.next_rank

@@ -4,6 +4,7 @@ from cpython.time cimport monotonic
 from .callbacks cimport Callbacks, Runnable
 from .jobs cimport JobQueue
 from .poller cimport Poller
+from .timers cimport Timers
 from .waker cimport Waker
 
 cdef double SEND_DELAY, LONGEST_SLEEP, FOREVER
@@ -39,10 +40,14 @@ cdef class Turn:
     cdef double _select(self) except? -1
     cpdef expect_reply(self)
     cdef bint _can_skip_poll(self) except -1
-    @cython.locals(deadline=double, timeout=double, remaining=double, waker=Waker)
+    @cython.locals(
+        deadline=double, timeout=double, remaining=double, has_work=bint, timers=Timers,
+        armed=cython.longlong,
+    )
     cdef double _prepare_to_sleep(self) except? -1
-    @cython.locals(waker=Waker, was_woken=bint)
-    cdef bint _wake_up(self) except -1
+    cdef double _read_clock(self) except? -1
+    @cython.locals(deadline=double)
+    cpdef double next_deadline(self) except? -1
     @cython.locals(batch=list, index=Py_ssize_t, item=Runnable)
     cpdef run_batch(self)
     @cython.locals(now=double)

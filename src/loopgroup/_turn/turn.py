@@ -105,7 +105,7 @@ class Turn:
         self.turns += 1
         waited = self._select()
         if callbacks.timers.live:
-            callbacks.timers.pop_due(self.now(), callbacks.ready)
+            callbacks.timers.pop_due(self._read_clock(), callbacks.ready)
         self.run_batch()
         if not self.jobs.is_empty():
             self._run_jobs(monotonic() - self._turn_began - waited)
@@ -151,7 +151,7 @@ class Turn:
             found = self._recover_from(error)
         finally:
             self.selecting = False
-            woken = timeout != 0 and self._wake_up()
+            woken = timeout != 0 and self.waker.end_sleep()
         waited = selector.waited if timeout != 0 else 0.0
 
         if callbacks.has_foreign:
@@ -177,36 +177,29 @@ class Turn:
         )
 
     def _prepare_to_sleep(self) -> float:
-        deadline = self.callbacks.timers.next_deadline()
-        waker = self.waker
-        timeout = 0.0
-        waker.lock.acquire_on_read  # noqa: B018 (as in Callbacks.post)
-        try:
-            # Say so before looking: a signal handler on this very thread gets past the
-            # lock, and must either be seen below or wake us.
-            waker.sleeps_until = FOREVER
-            if not self.callbacks.has_foreign and not self.jobs.is_runnable():
-                timeout = self._max_sleep
-                deadline = min(deadline, self.jobs.timers.next_deadline())
-                if deadline != FOREVER:
-                    remaining = deadline - self.now()
-                    if remaining <= 0:
-                        timeout = 0.0
-                    elif not self._manual_time:
-                        timeout = min(timeout, remaining, LONGEST_SLEEP)
-            waker.sleeps_until = min(waker.sleeps_until, deadline) if timeout else -FOREVER
-        finally:
-            waker.unlock()
+        """Return for how long. Unless that is 0, the waker has been told."""
+        timers = self.jobs.timers
+        armed = timers.count_ever_armed()
+        deadline = self.next_deadline()
+        # Say so before looking, at the clock too: whoever changes what is looked at below,
+        # be it a signal handler on this very thread, is then either seen or wakes us.
+        self.waker.begin_sleep(deadline)
+        timeout = self._max_sleep
+        has_work = self.callbacks.has_foreign or self.jobs.is_runnable()
+        if has_work or timers.count_ever_armed() != armed:
+            timeout = 0.0
+        elif deadline != FOREVER:
+            remaining = deadline - self._read_clock()
+            if remaining <= 0:
+                timeout = 0.0
+            elif not self._manual_time:
+                timeout = min(timeout, remaining, LONGEST_SLEEP)
+        if not timeout:
+            self.waker.end_sleep()
         return timeout
 
-    def _wake_up(self) -> bool:
-        """Return whether another thread woke the loop."""
-        waker = self.waker
-        waker.lock.acquire_on_read  # noqa: B018
-        was_woken = waker.sleeps_until == -FOREVER
-        waker.sleeps_until = -FOREVER
-        waker.unlock()
-        return was_woken
+    def _read_clock(self) -> float:
+        return self.now() if self._manual_time else monotonic()
 
     def _admit_ahead_of_io(self, queued: int) -> None:
         ready = self.callbacks.ready
@@ -247,8 +240,14 @@ class Turn:
                 listener()
 
     def next_deadline(self) -> float:
-        with self.waker.lock:
-            return min(self.callbacks.timers.next_deadline(), self.jobs.timers.next_deadline())
+        deadline = self.callbacks.timers.next_deadline()
+        if not self.jobs.timers.count():
+            return deadline
+        self.jobs.lock.acquire_on_read  # noqa: B018 (on 3.14, `with` would cost a Python call)
+        try:
+            return min(deadline, self.jobs.timers.next_deadline())
+        finally:
+            self.jobs.lock.release()
 
     def run_batch(self) -> None:
         callbacks = self.callbacks
@@ -257,14 +256,15 @@ class Turn:
             return
         # What these callbacks queue waits a turn, so it cannot starve the sockets.
         callbacks.ready = []
-        for index in range(len(batch)):
-            item = batch[index]
-            batch[index] = None
-            try:
+        index = 0
+        try:
+            for index in range(len(batch)):
+                item = batch[index]
+                batch[index] = None
                 self.run_step(item)
-            except BaseException:
-                callbacks.ready[:0] = batch[index + 1 :]
-                raise
+        except BaseException:
+            callbacks.ready[:0] = batch[index + 1 :]
+            raise
         item = None  # As in Handle.run().
 
     def run_step(self, item: Runnable) -> None:
@@ -275,17 +275,23 @@ class Turn:
             else:
                 self.debug_runner(item)
         except BaseException as error:
-            if not self.survives_exit and isinstance(error, SystemExit | KeyboardInterrupt):
+            if not self._survives(item, error):
                 raise
-            self.jobs.report(
-                {"message": f"Exception in callback {item!r}", "exception": error, "handle": item}
-            )
         item = None  # type: ignore[assignment]  # As in Handle.run().
         poller = self.poller
         if poller.flushed:
             now = monotonic()
             if now - poller.flushed_at >= SEND_DELAY:
                 poller.exchange(0.0, False)
+
+    def _survives(self, item: Runnable, error: BaseException) -> bool:
+        """Report a step's failure, unless it is one that ends the run."""
+        if not self.survives_exit and isinstance(error, SystemExit | KeyboardInterrupt):
+            return False
+        self.jobs.report(
+            {"message": f"Exception in callback {item!r}", "exception": error, "handle": item}
+        )
+        return True
 
     def send_flushed(self) -> None:
         """Give the kernel all that it will take, for a loop that is about to stop."""

@@ -4,8 +4,13 @@ cdef double inf
 
 @cython.final
 cdef class Waker:
-    cdef readonly object lock, unlock
-    cdef public object wake
+    cdef readonly object lock
+    cdef object _wake
+    cdef cython.pymutex _mutex
     cdef public double sleeps_until
     cdef readonly long long wakeups
+    cdef begin_sleep(self, double until)
+    @cython.locals(was_woken=bint)
+    cdef bint end_sleep(self) except -1
     cpdef wake_by(self, double deadline)
+    cdef _interrupt_selector(self)
