@@ -110,6 +110,53 @@ def test_flushed_bytes_do_not_wait_for_the_end_of_a_slow_turn(loop):
     assert received == [b"x"]
 
 
+class Replies(loopgroup.ChannelHandler):
+    """It flushes each byte of a message apart, and notes how many were left waiting."""
+
+    def __init__(self):
+        self.waiting = []
+
+    def channel_read(self, ctx, message):
+        for byte in message:
+            ctx.write_and_flush(bytes([byte]))
+        self.waiting.append(ctx.channel.pending_bytes)
+
+
+def replying_peer(loop, handler):
+    ours, theirs = tcp_pair()
+    loop.submit(loop.register, ours, lambda c: c.pipeline.add_last(handler)).result(BACKSTOP)
+    return theirs
+
+
+def ask(peer, message):
+    peer.sendall(message)
+    reply = b""
+    while len(reply) < len(message):
+        reply += peer.recv(len(message))
+    assert reply == message
+
+
+def test_a_lone_reply_goes_at_once_and_one_in_parts_is_joined(loop):
+    handler = Replies()
+    with replying_peer(loop, handler) as peer:
+        for message in [b"a", b"b", b"c", b"def", b"ghi", b"j", b"k"]:
+            ask(peer, message)
+    loop.submit(int).result(BACKSTOP)
+    # Each is treated as the one before it would best have been.
+    assert handler.waiting == [1, 0, 0, 2, 3, 1, 0]
+
+
+def test_replies_to_several_peers_still_go_together(loop):
+    handler = Replies()
+    with replying_peer(loop, handler) as one, replying_peer(loop, handler) as other:
+        ask(one, b"a")
+        with parked(loop):
+            one.sendall(b"b")
+            other.sendall(b"c")
+        assert (one.recv(1), other.recv(1)) == (b"b", b"c")
+    assert handler.waiting == [1, 1, 1]
+
+
 @pytest.mark.parametrize(("io_ratio", "expected"), [(99, [64, 64, 64]), (100, [192])])
 def test_io_ratio_ends_a_batch_at_a_multiple_of_64_jobs(make_group, io_ratio, expected):
     turns = []

@@ -1,8 +1,7 @@
 from .._channel.connection cimport Connection
 from .._channel.receiver cimport Receiver
-from .._turn.callbacks cimport Callbacks
+from .._turn.callbacks cimport Callbacks, call_with_in
 
-cdef object _run_in
 cdef int BY_SENDFILE, BY_USER
 
 cdef class ProtocolAdapter(Receiver):

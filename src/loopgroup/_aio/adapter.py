@@ -14,7 +14,9 @@ from .._channel.outbound import as_bytes
 from .._channel.reader import BY_SENDFILE, BY_SETUP, BY_USER
 from .._channel.receiver import Receiver
 
-_run_in: Any = Context.run  # Unbound, which spares each message a lookup.
+# Compiled, this name is a C function, which an import could not assign to.
+call_with_in: Callable[[Context, Any, Any], object]
+globals()["call_with_in"] = Context.run
 
 
 class ProtocolAdapter(Receiver):
@@ -88,7 +90,7 @@ class ProtocolAdapter(Receiver):
             elif self._is_buffered:
                 self.context.run(self._fill_buffers, data)
             else:
-                _run_in(self.context, self.protocol.data_received, data)
+                call_with_in(self.context, self.protocol.data_received, data)  # noqa: F821
         except (SystemExit, KeyboardInterrupt):
             raise
         except BaseException as error:

@@ -15,6 +15,7 @@ from .._channel.file_region import FileRegion
 from .._channel.linger import linger_before_exit
 from .._channel.opening import open_connection
 from .._channel.sockets import accept
+from .._selectors.contract import Addresses
 from .._turn.turn import Turn
 from .datagrams import DatagramBatches
 from .foreign import guarded, on_own_loop, require_own_loop
@@ -135,25 +136,27 @@ class TransportLoop(_StockLoop):  # type: ignore[misc]
         """False after an error, for the stock code to meet again and deal with."""
         for _ in range(backlog + 1):
             try:
-                sock, address = accept(listener)
+                sock, addresses = accept(listener, self.turn.poller.selector)
             except BlockingIOError:
                 break
             except OSError:
                 return False
-            self.call_soon(self._serve_accepted, factory, sock, address, server)
+            self.call_soon(self._serve_accepted, factory, sock, addresses, server)
         return True
 
     def _serve_accepted(
         self,
         factory: Callable[[], asyncio.BaseProtocol],
         sock: socket.socket,
-        address: Any,
+        addresses: Addresses,
         server: Any,
     ) -> None:
         if server is not None and server._sockets is None:  # It has closed in the meantime.
             return sock.close()
         try:
-            transport = self._open_transport(sock, factory(), {"peername": address}, server, None)
+            protocol = factory()
+            transport = self.make_transport(Connection(self.turn, sock, addresses), protocol, None)
+            _attach(transport, server)
         except BaseException:
             sock.close()
             raise
@@ -172,14 +175,7 @@ class TransportLoop(_StockLoop):  # type: ignore[misc]
         self._ensure_fd_no_transport(sock)
         connection = open_connection(self.turn, sock, extra and extra.get("peername"))
         transport = self.make_transport(connection, protocol, context, kind)
-        if server is not None:
-            identity = (transport,) if sys.version_info >= (3, 13) else ()
-            try:
-                server._attach(*identity)
-            except BaseException:  # The server closed while this was being accepted.
-                transport.abort()
-                raise
-            transport.watch(lambda: server._detach(*identity))
+        _attach(transport, server)
         return transport
 
     def _make_socket_transport(
@@ -283,6 +279,17 @@ class TransportLoop(_StockLoop):  # type: ignore[misc]
         self, pipe: Any, protocol: Any, waiter: Any = None, extra: Any = None
     ) -> Any:
         return _WritePipeTransport(self, pipe, protocol, waiter, extra)
+
+
+def _attach(transport: SocketTransport, server: Any) -> None:
+    if server is not None:
+        identity = (transport,) if sys.version_info >= (3, 13) else ()
+        try:
+            server._attach(*identity)
+        except BaseException:  # The server closed while this was being accepted.
+            transport.abort()
+            raise
+        transport.watch(lambda: server._detach(*identity))
 
 
 def _release(waiter: asyncio.Future[None] | None) -> None:

@@ -1,6 +1,6 @@
 cimport cython
 
-from .waiter cimport ThreadWaiter, Waiter, wake_all
+from .waiter cimport Host, ThreadWaiter, Waiter, new_waiter, wake_all
 
 cdef int _GONE, _IN_LINE, _CHOSEN
 
@@ -9,7 +9,7 @@ cdef class ParkingLot:
     cdef cython.pymutex _lock
     cdef Waiter _first, _last
     cdef Py_ssize_t _count
-    cpdef Waiter enter(self)
+    cpdef Waiter enter(self, Host host=*)
     @cython.locals(place=int)
     cpdef leave(self, Waiter waiter)
     @cython.locals(woken=Py_ssize_t, waiter=Waiter)

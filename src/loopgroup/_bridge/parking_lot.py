@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from .._interrupts import protected
 from .._locks import Lock, is_interpreted
-from .waiter import ThreadWaiter, Waiter, wake_all
+from .waiter import Host, ThreadWaiter, Waiter, new_waiter, wake_all
 
 # A waiter's place. Numbers, because an enum would cost a lookup for each message.
 _GONE = 0
@@ -38,9 +38,9 @@ class ParkingLot:
         with self._lock:
             return self._count
 
-    def enter(self) -> Waiter:
+    def enter(self, host: Host | None = None) -> Waiter:
         """Put the calling task in line. It must then `wait()`, or `leave()`."""
-        waiter = Waiter()
+        waiter = new_waiter(host)
         self.append(waiter)
         return waiter
 

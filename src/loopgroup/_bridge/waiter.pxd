@@ -1,6 +1,7 @@
 cimport cython
 
 cdef object Future, _get_running_loop, _YIELD_TO_ASYNCIO
+cdef object current_task, reschedule, wait_task_rescheduled
 
 cdef class Host:
     cdef object token, _lock
@@ -14,7 +15,7 @@ cdef class Host:
 cpdef bint in_trio() except -1
 
 @cython.locals(host=Host)
-cdef Host _current_host()
+cpdef Host current_host()
 
 cdef class _YieldToAsyncio:
     pass
@@ -22,6 +23,7 @@ cdef class _YieldToAsyncio:
 cpdef bint is_trio_task() except -1
 
 cpdef checkpoint()
+cpdef checkpoint_under(bint is_trio)
 
 cdef class Waiter:
     cdef Host _host
@@ -32,6 +34,9 @@ cdef class Waiter:
     cpdef wait(self)
     cpdef wake_from(self, unsigned long loop_thread_id)
     cpdef resume(self)
+
+@cython.locals(waiter=Waiter)
+cpdef Waiter new_waiter(Host host)
 
 @cython.locals(waiter=Waiter, host=Host)
 cpdef wake_all(list waiters, unsigned long loop_thread_id)

@@ -94,13 +94,14 @@ def running_task() -> object:
     return None if loop is None else current_asyncio_task(loop)
 
 
-def declare_no_guest() -> None:
+def declare_no_guest() -> Host:
     """Promise that the running loop hosts no trio, which spares its tasks two lookups a wait."""
     loop: Any = get_running_loop()
-    loop.loopgroup_host = _current_host()
+    host = loop.loopgroup_host = current_host()
+    return host
 
 
-def _current_host() -> Host:
+def current_host() -> Host:
     token: object
     host: Host | None = getattr(_get_running_loop(), "loopgroup_host", None)
     if host is not None:
@@ -135,7 +136,11 @@ def is_trio_task() -> bool:
 
 def checkpoint() -> Awaitable[None]:
     """What anyio.lowlevel.checkpoint() does, without its backend lookup."""
-    return trio_checkpoint() if is_trio_task() else _YIELD_TO_ASYNCIO
+    return checkpoint_under(is_trio_task())
+
+
+def checkpoint_under(is_trio: bool) -> Awaitable[None]:
+    return trio_checkpoint() if is_trio else _YIELD_TO_ASYNCIO
 
 
 class Waiter:
@@ -149,14 +154,14 @@ class Waiter:
     place: int
 
     def __init__(self) -> None:
-        self._host = _current_host()
+        self._host = current_host()
         # The waiting task's thread only.
         self._parked: Any = None
         self.woken = False
 
     def wait(self) -> Awaitable[Any]:
         if self.woken:
-            return checkpoint()
+            return checkpoint_under(self._host.is_trio)
         if self._host.is_trio:
             self._parked = current_task()
             return wait_task_rescheduled(self._abort)
@@ -199,6 +204,14 @@ class Waiter:
     def _abort(self, _raise_cancel: object) -> Abort:
         self._parked = None
         return Abort.SUCCEEDED
+
+
+def new_waiter(host: Host | None) -> Waiter:
+    """Waiter(), with no Python call. `host` is the calling task's, if that is known already."""
+    waiter = Waiter.__new__(Waiter)
+    waiter._host = current_host() if host is None else host
+    waiter._parked, waiter.woken = None, False
+    return waiter
 
 
 def wake_all(waiters: list[Waiter], loop_thread_id: int) -> None:

@@ -2,9 +2,12 @@ cimport cython
 
 from .connection cimport Connection
 from .mailbox cimport Mailbox
-from .receiver cimport flag
+from .receiver cimport Receiver, flag
 
 cdef object _WRITING, _EVERYTHING
+
+cdef class Ends(Receiver):
+    cpdef keep(self, message)
 
 cdef class Chain
 
@@ -35,7 +38,7 @@ cdef class Node:
 cdef class Chain:
     cdef readonly Mailbox mailbox
     cdef readonly Connection connection
-    cdef readonly object ends
+    cdef readonly Ends ends
     cdef readonly Node head, tail
     cdef tuple deferred
     cdef public object file_writer, raw

@@ -8,19 +8,25 @@ from . import claims
 from .connection import Connection
 from .file_writer import FileWriter
 from .mailbox import Mailbox
+from .receiver import Receiver
 from .states import Output
 
 _WRITING = Output.OPEN
 
 
-class Ends(Protocol):
-    """Where the events go that pass every handler."""
+class Ends(Receiver):
+    """Where a chain's input comes from, and where the events go that pass every handler."""
 
-    def keep(self, message: Any) -> None: ...
+    __slots__ = ()
 
-    def fail(self, error: BaseException) -> None: ...
+    def keep(self, message: Any) -> None:
+        raise NotImplementedError
 
-    def close_socket(self) -> None: ...
+    def fail(self, error: BaseException) -> None:
+        raise NotImplementedError
+
+    def close_socket(self) -> None:
+        raise NotImplementedError
 
 
 @runtime_checkable

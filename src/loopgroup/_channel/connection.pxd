@@ -1,5 +1,6 @@
 cimport cython
 
+from .._turn.callbacks cimport new_handle
 from .._turn.poller cimport Watch
 from .._turn.turn cimport Turn
 from .reader cimport Reader
@@ -7,10 +8,12 @@ from .receiver cimport Receiver, flag
 from .tls cimport Tls
 from .writer cimport Writer
 
-cdef object _READING, _WRITING, _BROKEN
-cdef tuple _CLOSED, _CLOSING
+cdef object _READING, _WRITING, _BROKEN, _CLOSING, _CLOSED, _ABORTED
+cdef object Event, Input, Output, linger, os_error
+cdef dict INPUT_MOVES, OUTPUT_MOVES
 cdef int _BYTES_AND_EOF, BY_BACKLOG, READ, WRITE
 cdef double inf
+cdef Py_ssize_t _SMALL_REPLY
 
 cdef class Connection(Watch):
     cdef public Turn turn
@@ -40,6 +43,8 @@ cdef class Connection(Watch):
     cpdef bint takes_input(self) except -1
     cpdef bint has_input(self) except -1
     cpdef deliver(self)
+    cdef _deliver_end(self)
+    cdef _fail_input(self, error)
     @cython.locals(limit=Py_ssize_t)
     cdef _check_backlog(self)
     cpdef write(self, data)
@@ -60,3 +65,4 @@ cdef class Connection(Watch):
     cdef _finish_output(self)
     cpdef end_output(self, event)
     cpdef finish(self, event)
+    cpdef release_socket(self)

@@ -7,11 +7,11 @@ from contextvars import Context
 from math import inf
 from typing import Any
 
-from .._selectors.contract import READ, RECEIVE, WRITE
+from .._selectors.contract import READ, RECEIVE, WRITE, Addresses
 from .._turn.callbacks import new_handle
 from .._turn.poller import Watch, os_error
 from .._turn.turn import Turn
-from . import linger, sockets
+from . import linger
 from .activity import Activity
 from .outbound import as_bytes
 from .reader import BY_BACKLOG, Reader
@@ -21,22 +21,22 @@ from .tls import truncation_error
 from .writer import SPIN_LIMIT, Writer
 
 _READING, _WRITING, _BROKEN = Input.OPEN, Output.OPEN, Output.BROKEN
-_CLOSED = (Output.CLOSED, Output.ABORTED)
-_CLOSING = (Output.CLOSING, Output.BROKEN, *_CLOSED)
+_CLOSING, _CLOSED, _ABORTED = Output.CLOSING, Output.CLOSED, Output.ABORTED
 _BYTES_AND_EOF = READ | RECEIVE
 _NOBODY = Receiver()
+_SMALL_REPLY = 16 * 1024
 
 
 class Connection(Watch):
     """Loop thread only. Other threads may read its states, numbers and `error`, as a snapshot."""
 
-    def __init__(self, turn: Turn, sock: socket.socket, remote_address: Any = None) -> None:
+    def __init__(self, turn: Turn, sock: socket.socket, addresses: Addresses) -> None:
         Watch.__init__(self, sock.fileno(), sock)
         self.turn = turn
         self.receiver = _NOBODY
         self.reader = Reader()
         self.writer = Writer(sock)
-        self.local_address, self.remote_address = sockets.addresses_of(sock, remote_address)
+        self.local_address, self.remote_address = addresses
         # Settings.
         self.low_water, self.high_water = 32 * 1024, 64 * 1024
         self.backlog_limit = 0
@@ -58,8 +58,8 @@ class Connection(Watch):
     def _move(self, event: Event) -> None:
         self.input = INPUT_MOVES.get((self.input, event), self.input)
         self.output = output = OUTPUT_MOVES.get((self.output, event), self.output)
-        self.closed = output in _CLOSED
-        self.closing = output in _CLOSING
+        self.closed = output is _CLOSED or output is _ABORTED
+        self.closing = self.closed or output is _CLOSING or output is _BROKEN
 
     # ---- The turn ----
 
@@ -245,6 +245,8 @@ class Connection(Watch):
     def flush(self) -> None:
         writer = self.writer
         writer.outbound.flush()
+        if self.turn.poller.note_flush(self) and writer.outbound.size <= _SMALL_REPLY:
+            self.send_now()
         self._send_soon()
         if writer.tls is not None and (writer.tls.held is not None or writer.tls.failure):
             self.follow_up_soon()
@@ -283,7 +285,7 @@ class Connection(Watch):
         """Send without waiting for the turn's batch. The receiver hears of it later."""
         if self.writer.can_send():
             sent = self.writer.sent
-            self.writer.send_now()
+            self.writer.send_now(self.turn.poller.selector)
             self._note_progress(sent)
 
     def _note_progress(self, sent_before: int) -> None:

@@ -1,15 +1,15 @@
 cimport cython
 
-from .chain cimport Chain
+from .chain cimport Chain, Ends
 from .connection cimport Connection
 from .inbox cimport Decoded
 from .mailbox cimport Mailbox
-from .receiver cimport Receiver, flag
+from .receiver cimport flag
 from .weights cimport size_of
 
 cdef object _WRITING
 
-cdef class Core(Receiver):
+cdef class Core(Ends):
     cdef readonly Connection connection
     cdef readonly Mailbox mailbox
     cdef readonly Chain chain

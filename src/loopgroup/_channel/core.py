@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from .._errors import PeerError, logger
 from . import claims, closing, sockets
 from .calls import Call
-from .chain import Chain
+from .chain import Chain, Ends
 from .connection import Connection
 from .events import ServerDraining
 from .file_region import FileRegion
@@ -18,7 +18,6 @@ from .file_writer import FileWriter
 from .inbox import Decoded
 from .mailbox import Mailbox
 from .reader import BY_SETUP
-from .receiver import Receiver
 from .refusals import Refusals, current_sender
 from .states import Input, Output
 from .weights import size_of
@@ -35,7 +34,7 @@ class Service(Protocol):
     def connection_ended(self) -> None: ...
 
 
-class Core(Receiver):
+class Core(Ends):
     """The channel's loop only. Other threads come through `mailbox`, or read `close_timeout`."""
 
     __slots__ = (

@@ -13,7 +13,7 @@ cdef class _DatagramWriter(Writer):
     cpdef bint end(self) except -1
     cpdef next_payload(self)
     @cython.locals(count=Py_ssize_t, size=Py_ssize_t, _=Py_ssize_t)
-    cpdef send_now(self)
+    cpdef send_now(self, selector)
     cpdef bint discard(self, error) except -1
 
 cdef class DatagramConnection(Connection):

@@ -11,12 +11,12 @@ from time import monotonic
 from typing import Any
 
 from .._errors import logger
-from .._selectors.contract import DATAGRAMS_PER_CALL, READ, WRITE, Datagram
+from .._selectors.contract import DATAGRAMS_PER_CALL, READ, WRITE, Datagram, Selector
 from .._turn.poller import SEND_DELAY
 from .._turn.turn import Turn
 from .connection import Connection
 from .outbound import as_bytes
-from .sockets import as_pair
+from .sockets import addresses_of, as_pair
 from .writer import Writer
 
 _LARGEST_OTHER = 256 * 1024
@@ -48,21 +48,20 @@ class _DatagramWriter(Writer):
     def next_payload(self) -> None:
         """Nothing goes in the turn's batch."""
 
-    def send_now(self) -> None:
+    def send_now(self, selector: Selector) -> None:
         while self.can_send():
-            count = self._send_batch() or self._send_first()
+            count = self._send_batch(selector) or self._send_first()
             for _ in range(count):
                 size = len(self._datagrams.popleft()[0]) + _OVERHEAD
                 self.sent += size
                 self.outbound.size -= size
                 self.outbound.flushed_size -= size
 
-    def _send_batch(self) -> int:
+    def _send_batch(self, selector: Selector) -> int:
         connection = self._connection
         has_unflushed = self.outbound.flushed_size < self.outbound.size
         if len(self._datagrams) == 1 or has_unflushed or not connection.is_ip:
             return 0
-        selector = connection.turn.poller.selector
         batch = tuple(islice(self._datagrams, DATAGRAMS_PER_CALL))
         try:
             return selector.send_datagrams(connection.sock, connection.family, batch)
@@ -102,7 +101,7 @@ class DatagramConnection(Connection):
     """
 
     def __init__(self, turn: Turn, sock: socket.socket) -> None:
-        Connection.__init__(self, turn, sock)
+        Connection.__init__(self, turn, sock, addresses_of(sock))
         self.writer = _DatagramWriter(self)
         self.family = sock.family
         self.is_ip = self.family in (socket.AF_INET, socket.AF_INET6)

@@ -1,7 +1,7 @@
 cimport cython
 
 from .._bridge.parking_lot cimport ParkingLot
-from .._bridge.waiter cimport Waiter
+from .._bridge.waiter cimport Host, Waiter
 from .._turn.callbacks cimport get_ident
 from .._turn.turn cimport Turn
 from .calls cimport Calls
@@ -9,7 +9,8 @@ from .connection cimport Connection
 from .inbox cimport Inbox
 from .receiver cimport flag
 
-cdef object _WRITING
+cdef object _WRITING, NOTHING, _serial_lock, _serials
+cdef bint _IS_INTERPRETED
 cdef Py_ssize_t _LEAST_WEIGHT
 cdef int _fork_count
 
@@ -36,6 +37,7 @@ cdef class Mailbox:
 
     @cython.locals(caller=cython.ulong)
     cpdef bint is_owner(self) except -1
+    cdef Host known_host(self)
     cpdef refuse_if_forked(self)
     cpdef bint post(self, fn, tuple args, Py_ssize_t size=*) except -1
     @cython.locals(size=Py_ssize_t)
@@ -56,7 +58,7 @@ cdef class Mailbox:
     cdef Inbox _open_inbox(self)
     @cython.locals(is_full=bint, inbox=Inbox)
     cpdef put(self, entry)
-    @cython.locals(inbox=Inbox, waiter=Waiter, must_resume=bint)
+    @cython.locals(inbox=Inbox, waiter=Waiter, host=Host, must_resume=bint)
     cpdef Waiter enter_receiver(self, Py_ssize_t refusals)
     @cython.locals(inbox=Inbox, was_full=bint, must_resume=bint)
     cpdef take(self, Py_ssize_t max_bytes)

@@ -10,7 +10,7 @@ from typing import Any
 
 from .._bridge.future import Future, Promise
 from .._bridge.parking_lot import ParkingLot
-from .._bridge.waiter import Waiter
+from .._bridge.waiter import Host, Waiter
 from .._interrupts import protected
 from .._locks import Lock, global_lock, is_interpreted
 from .._turn.turn import Turn
@@ -90,6 +90,10 @@ class Mailbox:
     def is_owner(self) -> bool:
         caller = get_ident()
         return caller == self.thread_id and self._forks == _fork_count
+
+    def known_host(self) -> Host | None:
+        """The calling task's, if the channel's loop can tell."""
+        return self.connection.turn.host if self.is_owner() else None
 
     def refuse_if_forked(self) -> None:
         if self._forks != _fork_count:
@@ -282,10 +286,10 @@ class Mailbox:
     def enter_receiver(self, refusals: int) -> Waiter | None:
         """Put the calling task in line, unless there is no need for it to wait."""
         self.refuse_if_forked()
-        inbox, waiter = self._open_inbox(), None
+        inbox, waiter, host = self._open_inbox(), None, self.known_host()
         with self._lock:
             if inbox.is_empty() and not self.is_input_over and refusals == self.refusals:
-                waiter = inbox.receivers.enter()
+                waiter = inbox.receivers.enter(host)
             must_resume = waiter is not None and inbox.is_full
             if must_resume:
                 inbox.is_full = False

@@ -11,22 +11,16 @@ from .channel import Channel
 from .connection import Connection
 from .core import Core
 from .datagram import DatagramConnection
-from .sockets import type_of
+from .sockets import prepare, type_of
 
 Initializer: TypeAlias = Callable[[Channel], object]
 
 
 def open_connection(turn: Turn, sock: socket.socket, remote_address: Any = None) -> Connection:
-    sock.setblocking(False)
     if type_of(sock) == socket.SOCK_DGRAM:
+        sock.setblocking(False)
         return DatagramConnection(turn, sock)
-    connection = Connection(turn, sock, remote_address)
-    if type(connection.local_address) is tuple:
-        try:  # Writes are gathered by flush() and by the turn, so Nagle could only add delay.
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        except OSError:
-            pass
-    return connection
+    return Connection(turn, sock, prepare(sock, remote_address))
 
 
 def open_channel(connection: Connection, initializer: Initializer | None) -> Channel:

@@ -12,6 +12,7 @@ import termios
 from collections.abc import Callable
 from typing import Any
 
+from .._selectors.contract import Addresses, Selector
 from .._selectors.portable import receive_once
 
 _SIOCOUTQNSD = 0x894B
@@ -21,17 +22,35 @@ DISCARD_SIZE = 32 * 1024
 family_of: Callable[[socket.socket], int] = vars(socket.SocketType)["family"].__get__
 type_of: Callable[[socket.socket], int] = vars(socket.SocketType)["type"].__get__
 _STOCK_ACCEPT = socket.socket.accept
+_IP = frozenset({int(socket.AF_INET), int(socket.AF_INET6)})
+_NONBLOCK = int(getattr(socket, "SOCK_NONBLOCK", 0))
 
 
-def accept(listener: Any) -> tuple[socket.socket, Any]:
-    """As a non-blocking `listener.accept()`, but for those enums."""
+def accept(listener: Any, selector: Selector | None) -> tuple[socket.socket, Addresses]:
+    """The next connection, as prepare() leaves it. Pass the selector of the calling thread."""
     if type(listener).accept is not _STOCK_ACCEPT:
-        return listener.accept()  # type: ignore[no-any-return]
-    fd, address = listener._accept()
-    return socket.socket(family_of(listener), type_of(listener), listener.proto, fd), address
+        sock, remote = listener.accept()
+        return sock, prepare(sock, remote)
+    family, kind = family_of(listener), type_of(listener)
+    if selector is not None and family in _IP and (taken := selector.accept(listener.fileno())):
+        return socket.socket(family, kind | _NONBLOCK, listener.proto, taken[0]), taken[1]
+    fd, remote = listener._accept()  # As accept() does, but for those enums.
+    sock = socket.socket(family, kind, listener.proto, fd)
+    return sock, prepare(sock, remote)
 
 
-def addresses_of(sock: socket.socket, remote: Any = None) -> tuple[Any, Any]:
+def prepare(sock: socket.socket, remote: Any = None) -> Addresses:
+    """Make a stream socket ready for a loop."""
+    sock.setblocking(False)
+    if family_of(sock) in _IP:
+        try:  # Writes are gathered by flush() and by the turn, so Nagle could only add delay.
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        except OSError:
+            pass
+    return addresses_of(sock, remote)
+
+
+def addresses_of(sock: socket.socket, remote: Any = None) -> Addresses:
     """Pass `remote` if accept() gave it: after a reset, the socket no longer knows it."""
     local = None
     try:

@@ -1,10 +1,10 @@
 cimport cython
 
-from .._bridge.waiter cimport Waiter, checkpoint, is_trio_task
+from .._bridge.waiter cimport Host, Waiter, checkpoint, checkpoint_under, is_trio_task
 from .core cimport Core
 from .mailbox cimport Mailbox
 
-cdef object NOTHING
+cdef object NOTHING, cancel_shielded_checkpoint, checkpoint_if_cancelled
 
 @cython.final
 cdef class StreamIO:
@@ -12,4 +12,6 @@ cdef class StreamIO:
     cdef Mailbox _mailbox
     cdef bint _is_exclusive
     cdef public bint is_receiving, is_sending, told_of_loss
+    @cython.locals(host=Host)
+    cdef bint _is_trio_task(self) except -1
     cpdef begin_sending(self)

@@ -12,7 +12,7 @@ import anyio
 from trio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled
 
 from .._bridge.parking_lot import wait_until
-from .._bridge.waiter import checkpoint, is_trio_task
+from .._bridge.waiter import checkpoint, checkpoint_under, is_trio_task
 from .blame import input_error, output_error
 from .core import Core
 from .inbox import NOTHING
@@ -78,9 +78,10 @@ class StreamIO:
         mailbox = self._mailbox
         has_waited = False
         # Trio can yield without being cancelled, so there the bytes need not wait for that.
-        yields_last = is_trio_task() and mailbox.is_owner()
+        is_trio = self._is_trio_task()
+        yields_last = is_trio and mailbox.is_owner()
         try:
-            await (checkpoint_if_cancelled() if yields_last else checkpoint())
+            await (checkpoint_if_cancelled() if yields_last else checkpoint_under(is_trio))
             if mailbox.is_owner():
                 mailbox.run_posted()
             if mailbox.is_output_over() or not mailbox.is_writable():
@@ -103,6 +104,10 @@ class StreamIO:
             self.is_sending = False
             if has_waited:
                 mailbox.wake_senders()
+
+    def _is_trio_task(self) -> bool:
+        host = self._mailbox.known_host()
+        return is_trio_task() if host is None else host.is_trio
 
     def begin_sending(self) -> None:
         if self.is_sending:

@@ -1,6 +1,5 @@
 cimport cython
 
-from .._selectors.portable cimport send_once
 from .outbound cimport Outbound
 from .tls cimport Tls
 
@@ -30,5 +29,6 @@ cdef class Writer:
     cdef _note_held(self, Tls tls)
     cpdef next_payload(self)
     cpdef note_sent(self, Py_ssize_t count)
-    cpdef send_now(self)
+    @cython.locals(_=int)
+    cpdef send_now(self, selector)
     cpdef bint discard(self, error) except -1

@@ -6,7 +6,7 @@ import socket
 from math import inf
 from typing import Any
 
-from .._selectors.portable import send_once
+from .._selectors.contract import Selector
 from .._turn.poller import os_error
 from . import sockets
 from .file_region import FileRegion
@@ -144,12 +144,12 @@ class Writer:
         self.sent += count
         self.outbound.consume(count)
 
-    def send_now(self) -> None:
+    def send_now(self, selector: Selector) -> None:
         for _ in range(SPIN_LIMIT):
             payload = self.next_payload()
             if payload is None:
                 return
-            self.note_sent(send_once(self._sock, payload))
+            self.note_sent(selector.send_one(self._sock, payload))
 
     def discard(self, error: BaseException | None) -> bool:
         """Drop everything, and say whether there was any."""

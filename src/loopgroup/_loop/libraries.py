@@ -31,7 +31,7 @@ class AsyncioTasks:
         self._publish = publish
 
     def start(self) -> None:
-        declare_no_guest()
+        self._aio.turn.host = declare_no_guest()
         self._publish(anyio.lowlevel.current_token())
 
     def ensure_started(self) -> None:

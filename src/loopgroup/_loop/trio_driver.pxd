@@ -1,5 +1,6 @@
 cimport cython
 
+from .._bridge.waiter cimport Host
 from .._trio_private cimport GuestRun
 from .._turn.callbacks cimport Callbacks, TimerHandle
 from .._turn.turn cimport Turn
@@ -11,6 +12,7 @@ cdef class TrioDriver:
     cdef Turn _turn
     cdef Callbacks _callbacks
     cdef GuestRun _run
+    cdef Host _host
     cdef TimerHandle _timer
     cdef object _on_end, _context
     cdef bint _is_manual, _is_queued, _has_io

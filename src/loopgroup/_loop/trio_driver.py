@@ -10,6 +10,7 @@ from typing import Any
 import outcome
 import trio
 
+from .._bridge.waiter import Host, current_host
 from .._selectors.contract import READ
 from .._trio_private import GuestRun
 from .._turn.callbacks import TimerHandle, new_handle
@@ -36,12 +37,14 @@ class TrioDriver:
         self._on_end = on_end
         self._is_manual = is_manual
         self._context = Context()
+        self._host: Host | None = None
         self._is_queued = self._has_io = False
         self._wait_ends = math.inf
         self._timer: TimerHandle | None = None
 
         async def main_if_watched() -> None:
             if is_watched:
+                self._host = current_host()
                 await main()
 
         ticks: list[object] = []
@@ -84,7 +87,9 @@ class TrioDriver:
         has_io, self._has_io = self._has_io, False
         self._is_queued = False
         timed_out = not run.has_runnable_task() and self._wait_ends <= self._callbacks.now()
+        self._turn.host = self._host  # Outside a tick, a task here would be asyncio's.
         timeout = run.tick(has_io, timed_out)
+        self._turn.host = None
         if run.ending is not None:
             self._end(run.ending)
         elif timeout <= 0 or (self._is_manual and timeout < _TRIOS_LONGEST_WAIT):

@@ -4,7 +4,8 @@
  * An Epoll belongs to one thread, except for wake(), which reads only wake_fd. The module
  * has no mutable state, so it needs no GIL.
  */
-#include "batch.h" /* First, since it includes Python.h. */
+#include "accept.h" /* First, since it includes Python.h. */
+#include "batch.h"
 #include "datagrams.h"
 #include <structmember.h>
 
@@ -18,7 +19,7 @@
 
 enum { READ = 1, WRITE = 2, RECEIVE = 4 }; /* As in contract.py. */
 enum { STALE = -1 };                       /* So is this. */
-enum { MAX_EVENTS = RING_SIZE, MIN_EVENTS = 4, CACHED_BYTES = 256 * 1024 };
+enum { MAX_EVENTS = RING_SIZE, MIN_EVENTS = 4, CACHED_BYTES = 256 * 1024, SMALL_SEND = 16 * 1024 };
 
 typedef struct {
     PyObject_HEAD
@@ -30,6 +31,7 @@ typedef struct {
     char interrupted;
     Caller caller;
     Registry registry;
+    LastAddress last_local, last_remote; /* Of the connections accepted. */
     struct epoll_event events[MAX_EVENTS];
     Call reads[MAX_EVENTS]; /* One for each event that is_read(), in the same order. */
 } Epoll;
@@ -183,6 +185,23 @@ Epoll_send(PyObject *object, PyObject *const *args, Py_ssize_t nargs)
 }
 
 static PyObject *
+Epoll_send_one(PyObject *object, PyObject *const *args, Py_ssize_t nargs)
+{
+    Epoll *self = (Epoll *)object;
+    Batch batch;
+    if (check_count(nargs, 2) < 0 || prepare_one(&batch, args[0], args[1], &self->registry) < 0) {
+        return NULL;
+    }
+    /* Getting the GIL back from a busy thread would take longer than a small send does. */
+    PyThreadState *state = batch.only_payload.size > SMALL_SEND ? PyEval_SaveThread() : NULL;
+    send_batch(&batch, &self->caller);
+    if (state != NULL) {
+        PyEval_RestoreThread(state);
+    }
+    return finish_one(&batch);
+}
+
+static PyObject *
 Epoll_exchange(PyObject *object, PyObject *const *args, Py_ssize_t nargs)
 {
     Epoll *self = (Epoll *)object;
@@ -218,6 +237,14 @@ Epoll_exchange(PyObject *object, PyObject *const *args, Py_ssize_t nargs)
         return PyErr_SetFromErrno(PyExc_OSError);
     }
     return list_events(self, count);
+}
+
+static PyObject *
+Epoll_accept(PyObject *object, PyObject *number)
+{
+    Epoll *self = (Epoll *)object;
+    int listener = (int)PyLong_AsLong(number);
+    return PyErr_Occurred() ? NULL : accept_tcp(listener, &self->last_local, &self->last_remote);
 }
 
 static PyObject *
@@ -271,6 +298,8 @@ release(Epoll *self)
     }
     self->epoll_fd = self->wake_fd = -1;
     clear_registry(&self->registry);
+    Py_CLEAR(self->last_local.tuple);
+    Py_CLEAR(self->last_remote.tuple);
     ring_close(self->caller.ring);
     free(self->caller.arena);
     self->caller = (Caller){0};
@@ -341,6 +370,8 @@ Epoll_name(PyObject *Py_UNUSED(object), void *Py_UNUSED(closure))
 static PyMethodDef methods[] = {
     {"watch", Epoll_watch, METH_VARARGS, NULL},
     {"send", (PyCFunction)(void (*)(void))Epoll_send, METH_FASTCALL, NULL},
+    {"send_one", (PyCFunction)(void (*)(void))Epoll_send_one, METH_FASTCALL, NULL},
+    {"accept", Epoll_accept, METH_O, NULL},
     {"exchange", (PyCFunction)(void (*)(void))Epoll_exchange, METH_FASTCALL, NULL},
     {"receive_datagrams", Epoll_receive_datagrams, METH_VARARGS, NULL},
     {"send_datagrams", send_datagrams, METH_VARARGS, NULL},

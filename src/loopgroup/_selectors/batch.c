@@ -55,6 +55,41 @@ hold_payload(Payload *one, Call *send, PyObject *given)
     return 0;
 }
 
+/* If this fails, the batch is released. */
+static int
+add_send(Batch *batch, PyObject *sock, PyObject *payload, const Registry *registry)
+{
+    Call *send = &batch->sends[batch->count];
+    if (sock == NULL || payload == NULL || descriptor_of(registry, sock, &send->fd) < 0 ||
+        hold_payload(&batch->payloads[batch->count++], send, payload) < 0) {
+        release_batch(batch);
+        return -1;
+    }
+    return 0;
+}
+
+static PyObject *
+result_of(const Call *send)
+{
+    return PyLong_FromSsize_t(is_try_again(send) ? 0 : send->result);
+}
+
+int
+prepare_one(Batch *batch, PyObject *sock, PyObject *payload, const Registry *registry)
+{
+    batch->count = 0;
+    batch->sends = &batch->only_send;
+    batch->payloads = &batch->only_payload;
+    return add_send(batch, sock, payload, registry);
+}
+
+PyObject *
+finish_one(Batch *batch)
+{
+    release_batch(batch);
+    return result_of(&batch->only_send);
+}
+
 int
 prepare_batch(Batch *batch, PyObject *sends, const Registry *registry)
 {
@@ -72,12 +107,8 @@ prepare_batch(Batch *batch, PyObject *sends, const Registry *registry)
         return -1;
     }
     while (batch->count < wanted) {
-        Call *send = &batch->sends[batch->count];
         PyObject *sock = PyList_GetItem(sends, 2 * batch->count);
-        int has_fd = sock != NULL && descriptor_of(registry, sock, &send->fd) == 0;
-        PyObject *given = has_fd ? PyList_GetItem(sends, 2 * batch->count + 1) : NULL;
-        if (given == NULL || hold_payload(&batch->payloads[batch->count++], send, given) < 0) {
-            release_batch(batch);
+        if (add_send(batch, sock, PyList_GetItem(sends, 2 * batch->count + 1), registry) < 0) {
             return -1;
         }
     }
@@ -100,8 +131,7 @@ finish_batch(Batch *batch, PyObject *sends)
 {
     int status = 0;
     for (Py_ssize_t i = 0; i < batch->count && status == 0; i++) {
-        const Call *one = &batch->sends[i];
-        PyObject *result = PyLong_FromSsize_t(is_try_again(one) ? 0 : one->result);
+        PyObject *result = result_of(&batch->sends[i]);
         status = result ? PyList_SetItem(sends, 2 * i + 1, result) : -1;
     }
     release_batch(batch);

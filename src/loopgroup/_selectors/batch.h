@@ -27,6 +27,10 @@ int prepare_batch(Batch *batch, PyObject *sends, const Registry *registry);
 int send_batch(Batch *batch, Caller *caller);
 int finish_batch(Batch *batch, PyObject *sends);
 
+/* The same for a batch of one, which gives its result as a new reference. */
+int prepare_one(Batch *batch, PyObject *sock, PyObject *payload, const Registry *registry);
+PyObject *finish_one(Batch *batch);
+
 /* Steals item, which may be NULL after a failed allocation. */
 static inline int
 append_new(PyObject *list, PyObject *item)

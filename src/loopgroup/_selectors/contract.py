@@ -26,6 +26,9 @@ Sends: TypeAlias = list[Any]
 # lives on in a duplicate. Only a new selector is rid of it.
 STALE = -1
 
+# Local and remote, as the socket module has them.
+Addresses: TypeAlias = tuple[Any, Any]
+
 # With an address as the socket module has them, or None for the connected peer.
 Datagram: TypeAlias = tuple[bytes, Any]
 
@@ -54,8 +57,17 @@ class Selector(Protocol):
     def send(self, sends: Sends, /) -> None:
         """Try each payload once, and put in its place the count sent, or a negated errno."""
 
+    def send_one(self, sock: socket, payload: Payload, /) -> int:
+        """The same, for a send that cannot wait for the others."""
+
     def exchange(self, sends: Sends, timeout: float | None, /) -> Events:
         """send(), then wait, then read. It does not wait if a send fell short."""
+
+    def accept(self, listener: int, /) -> tuple[int, Addresses] | None:
+        """The next connection of an IP listener: non-blocking, and with TCP_NODELAY.
+
+        None leaves it to the socket module. With no connection waiting it raises, as that would.
+        """
 
     def receive_datagrams(self, sock: socket, most: int, /) -> list[Datagram]:
         """Some of those that wait on an IP socket, or none. An error is raised on its own."""

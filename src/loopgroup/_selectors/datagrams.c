@@ -1,4 +1,5 @@
 #include "datagrams.h"
+#include "addresses.h"
 
 #include <arpa/inet.h>
 #include <errno.h>
@@ -6,12 +7,6 @@
 #include <sys/socket.h>
 
 enum { MOST = 64, LARGEST = 65536 };
-
-typedef union {
-    struct sockaddr any;
-    struct sockaddr_in v4;
-    struct sockaddr_in6 v6;
-} Address;
 
 typedef struct {
     struct mmsghdr headers[MOST];
@@ -43,35 +38,6 @@ to_descriptor(PyObject *sock, int *fd)
 
 /* ---- Receiving ---- */
 
-static int
-is_same_host(const Address *a, const Address *b)
-{
-    return a->any.sa_family == AF_INET
-               ? a->v4.sin_addr.s_addr == b->v4.sin_addr.s_addr
-               : !memcmp(&a->v6.sin6_addr, &b->v6.sin6_addr, sizeof a->v6.sin6_addr);
-}
-
-static PyObject *
-host_of(const Address *address)
-{
-    char text[INET6_ADDRSTRLEN];
-    int family = address->any.sa_family;
-    const void *bits = family == AF_INET ? (void *)&address->v4.sin_addr : &address->v6.sin6_addr;
-    return inet_ntop(family, bits, text, sizeof text) ? PyUnicode_FromString(text)
-                                                      : PyErr_SetFromErrno(PyExc_OSError);
-}
-
-/* As recvfrom() gives it. */
-static PyObject *
-as_datagram(const char *payload, Py_ssize_t size, PyObject *host, const Address *from)
-{
-    if (from->any.sa_family == AF_INET) {
-        return Py_BuildValue("y#(Oi)", payload, size, host, ntohs(from->v4.sin_port));
-    }
-    return Py_BuildValue("y#(OiII)", payload, size, host, ntohs(from->v6.sin6_port),
-                         ntohl(from->v6.sin6_flowinfo), from->v6.sin6_scope_id);
-}
-
 PyObject *
 receive_datagrams(PyObject *args, char *arena, size_t arena_size)
 {
@@ -91,14 +57,12 @@ receive_datagrams(PyObject *args, char *arena, size_t arena_size)
     if (count < 0 && errno != EAGAIN && errno != EINTR) {
         return PyErr_SetFromErrno(PyExc_OSError);
     }
-    PyObject *datagrams = PyList_New(Py_MAX(count, 0)), *host = NULL;
+    PyObject *datagrams = PyList_New(Py_MAX(count, 0));
+    LastAddress last = {0};
     for (int i = 0; datagrams != NULL && i < count; i++) {
-        const Address *from = &messages.addresses[i];
-        if (i == 0 || !is_same_host(from, from - 1)) {
-            Py_XSETREF(host, host_of(from));
-        }
-        const char *payload = arena + i * LARGEST;
-        PyObject *one = host ? as_datagram(payload, messages.headers[i].msg_len, host, from) : NULL;
+        PyObject *from = convert_address(&last, &messages.addresses[i]);
+        Py_ssize_t size = messages.headers[i].msg_len;
+        PyObject *one = Py_BuildValue("y#N", arena + i * LARGEST, size, from);
         if (one == NULL) {
             Py_CLEAR(datagrams);
         }
@@ -106,7 +70,7 @@ receive_datagrams(PyObject *args, char *arena, size_t arena_size)
             PyList_SET_ITEM(datagrams, i, one);
         }
     }
-    Py_XDECREF(host);
+    Py_XDECREF(last.tuple);
     return datagrams;
 }
 

@@ -97,6 +97,9 @@ class PortableSelector:
         for index in range(1, len(sends), 2):
             sends[index] = send_once(sends[index - 1], sends[index])
 
+    def send_one(self, sock: socket.socket, payload: Payload) -> int:
+        return send_once(sock, payload)
+
     def exchange(self, sends: Sends, timeout: float | None) -> Events:
         if sends:
             offered = sum(map(_size_of, sends[1::2]))
@@ -127,6 +130,9 @@ class PortableSelector:
             if mask:
                 events += (key.fd, mask)
         return events
+
+    def accept(self, listener: int) -> None:
+        return None
 
     def receive_datagrams(self, sock: socket.socket, most: int) -> list[Datagram]:
         try:

@@ -8,11 +8,10 @@ from collections.abc import Callable
 from contextvars import Context
 from math import inf
 from time import monotonic
-from typing import Any
 
 from .._channel.sockets import accept
 from .._errors import logger
-from .._selectors.contract import READ
+from .._selectors.contract import READ, Addresses
 from .._turn.callbacks import TimerHandle, new_handle
 from .._turn.turn import Turn
 
@@ -49,7 +48,7 @@ class Acceptor:
         turn: Turn,
         listeners: list[socket.socket],
         wanted: Callable[[], bool],
-        on_accept: Callable[[socket.socket, Any], None],
+        on_accept: Callable[[socket.socket, Addresses], None],
         on_failure: Callable[[BaseException], None],
     ) -> None:
         self._turn = turn
@@ -99,7 +98,7 @@ class Acceptor:
             if not self._wanted():
                 return
             try:
-                sock, address = accept(listener)
+                sock, addresses = accept(listener, self._turn.poller.selector)
             except BlockingIOError:
                 self._batch, self._failures = 1, 0
                 return
@@ -111,7 +110,7 @@ class Acceptor:
                     return self._wait_out(error)
             else:
                 self._failures = 0
-                self._on_accept(sock, address)
+                self._on_accept(sock, addresses)
 
     def _wait_out(self, error: OSError) -> None:
         remedy = (

@@ -7,7 +7,7 @@ import socket
 import ssl
 from collections.abc import Callable
 from contextvars import Context
-from typing import Any, Protocol
+from typing import Protocol
 
 import outcome
 
@@ -17,10 +17,10 @@ from .._channel.channel import Channel
 from .._channel.connection import Connection
 from .._channel.core import Core
 from .._channel.handshake import shake_hands
-from .._channel.opening import open_connection
 from .._channel.receiver import Receiver
 from .._errors import PeerError, logger
 from .._loop.event_loop import EventLoop, thread_of
+from .._selectors.contract import Addresses
 from .._turn.executor import turn_of
 from .._turn.job import Job
 from .options import ServeOptions
@@ -40,9 +40,9 @@ class Owner(Protocol):
 
     def fail(self, error: BaseException) -> None: ...
 
-    def forget(self, client: Client) -> None: ...
+    def forget(self, client: Client, peer_failed: bool) -> None: ...
 
-    def count_error(self, by_peer: bool) -> None: ...
+    def count_handler_error(self) -> None: ...
 
 
 class _Opening(Receiver):
@@ -55,7 +55,7 @@ class _Opening(Receiver):
 
     def on_closed(self, error: BaseException | None) -> None:
         logger.debug("a connection ended before it was served: %r", error)
-        self._client.connection_ended()
+        self._client.release_connection()
 
 
 class Client:
@@ -84,10 +84,10 @@ class Client:
 
     # ---- Opening: a connection, any preamble, any TLS, then whatever serves it ----
 
-    def open(self, address: Any) -> None:
+    def open(self, addresses: Addresses) -> None:
         try:
             if not self._owner.is_cutting:
-                self._connect(address)
+                self._connect(addresses)
                 options = self._owner.options
                 if options.proxy_protocol or isinstance(options.tls, Certificates):
                     Preamble(self._connection, options, self._secure).start()
@@ -102,12 +102,11 @@ class Client:
                 self._sock.close()
             self._part_ended()
 
-    def _connect(self, address: Any) -> None:
-        self._connection = open_connection(turn_of(self._loop), self._sock, address)
+    def _connect(self, addresses: Addresses) -> None:
+        self._fd = claims.claim(self._sock)
+        self._connection = Connection(turn_of(self._loop), self._sock, addresses)
         self._connection.receiver = _Opening(self)
-        self._fd = self._connection.fd
         self._parts += 1
-        self._fd = claims.claim(self._sock)  # The same number, and one object less to keep.
         if options := self._owner.options.socket_options:
             apply_again(self._sock, options)
 
@@ -158,7 +157,7 @@ class Client:
     ) -> None:
         protocol = context.run(factory)
         transport = thread_of(self._loop).aio.make_transport(self._connection, protocol, context)
-        transport.watch(self.connection_ended, self.blame)
+        transport.watch(self.release_connection, self.blame)
         transport.start()
 
     # ---- Ending ----
@@ -209,7 +208,7 @@ class Client:
             self._peer_failed = True
             return
         self._is_our_fault = True
-        owner.count_error(by_peer=False)
+        owner.count_handler_error()
         core.add_note(ours)
         if owner.options.on_error is None:
             owner.fail(ours)
@@ -219,11 +218,15 @@ class Client:
             except BaseException as another:
                 owner.fail(another)
 
-    def connection_ended(self) -> None:
+    def release_connection(self) -> None:
+        """It has closed, with no channel to do this."""
         self._connection.release_socket()
         claims.release(self._fd, self._sock)
-        if self._core is not None and self._owner.options.protocol_factory is not None:
+        if self._core is not None and self._core.service is None:  # Made for on_error.
             self._core.mailbox.close(self._core.channel)
+        self.connection_ended()
+
+    def connection_ended(self) -> None:
         if self._loop.in_loop() or not turn_of(self._loop).jobs.post(self._part_ended):
             self._part_ended()  # Otherwise the channel has moved, and this goes back.
 
@@ -232,7 +235,5 @@ class Client:
         if not self._parts:
             error = self._connection.error if self._fd >= 0 else None
             by_peer = self._peer_failed or isinstance(error, OSError | PeerError)
-            if by_peer and not self._is_our_fault:
-                self._owner.count_error(by_peer=True)
             self._core = None
-            self._owner.forget(self)
+            self._owner.forget(self, by_peer and not self._is_our_fault)

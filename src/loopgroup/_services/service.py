@@ -8,7 +8,7 @@ import enum
 import socket
 from collections.abc import Callable, Sequence
 from contextvars import Context
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import outcome
 
@@ -19,6 +19,7 @@ from .._errors import LoopClosedError, logger
 from .._interrupts import protected
 from .._locks import Lock
 from .._loop.event_loop import EventLoop, thread_of
+from .._selectors.contract import Addresses
 from .._turn.executor import load_of, turn_of
 from .._turn.job import Job, travelling_context
 from .._turn.jobs import WhenFull
@@ -40,7 +41,7 @@ class _Arrival(NamedTuple):
 
     loop: EventLoop
     sock: socket.socket
-    address: Any
+    addresses: Addresses
 
 
 class Dependent(Protocol):
@@ -143,9 +144,9 @@ class Service:
             counts["connections"] = self._count_open()
         return counts
 
-    def count_error(self, by_peer: bool) -> None:
+    def count_handler_error(self) -> None:
         with self._lock:
-            self._counts["peer_errors" if by_peer else "handler_errors"] += 1
+            self._counts["handler_errors"] += 1
 
     def take_errors(self) -> list[BaseException]:
         with self._lock:
@@ -239,7 +240,7 @@ class Service:
         with self._lock:
             return bool(self._arriving)
 
-    def admit(self, sock: socket.socket, address: Any) -> None:
+    def admit(self, sock: socket.socket, addresses: Addresses) -> None:
         limit = self.options.max_connections
         with self._lock:
             if limit is not None and self._count_open() >= limit:
@@ -249,7 +250,7 @@ class Service:
         try:
             loop = self._unless_blocked(self._choose())
             if not _can_open_at_once(loop):
-                return self._place(_Arrival(loop, sock, address))
+                return self._place(_Arrival(loop, sock, addresses))
         except Exception as error:
             sock.close()
             return self.fail(error)
@@ -257,7 +258,7 @@ class Service:
         with self._lock:
             self._clients.add(client)
         try:
-            client.open(address)
+            client.open(addresses)
         except Exception as error:
             self.fail(error)
 
@@ -279,7 +280,7 @@ class Service:
 
     def _place(self, arrival: _Arrival, instead_of: Job | None = None) -> None:
         """As a job, the connection counts towards its loop's load at once."""
-        loop, sock, address = arrival
+        loop, sock, addresses = arrival
         jobs = turn_of(loop).jobs
 
         def open_client() -> None:
@@ -288,7 +289,7 @@ class Service:
                 if self._arriving.pop(job, None) is None:
                     return  # It has moved to another loop.
                 self._clients.add(client)
-            client.open(address)
+            client.open(addresses)
 
         job = Job(jobs, open_client, (), Context())
         job.on_end = self._arrived
@@ -322,8 +323,9 @@ class Service:
             self.fail(error)
         self._end_if_done()
 
-    def forget(self, client: Client) -> None:
+    def forget(self, client: Client, peer_failed: bool) -> None:
         with self._lock:
+            self._counts["peer_errors"] += peer_failed
             self._clients.discard(client)
         self._end_if_done()
 

@@ -9,9 +9,11 @@ import threading
 from collections.abc import Sequence
 from contextvars import Context
 from time import monotonic
-from typing import Any, Protocol
+from typing import Protocol
 
+from .._channel.sockets import accept
 from .._loop.event_loop import EventLoop
+from .._selectors.contract import Addresses
 from .._turn.executor import turn_of
 
 # A loop that is in the same turn at two looks this far apart counts as blocked.
@@ -21,7 +23,7 @@ _LOOK_EVERY = 0.04
 class Owner(Protocol):
     def is_accepting(self) -> bool: ...
 
-    def admit(self, sock: socket.socket, address: Any) -> None: ...
+    def admit(self, sock: socket.socket, addresses: Addresses) -> None: ...
 
     def has_arrivals(self) -> bool: ...
 
@@ -119,6 +121,6 @@ class Standby:
         for listener in self._listeners.values():
             if self._owner.is_accepting():
                 with contextlib.suppress(OSError):
-                    self._owner.admit(*listener.accept())
+                    self._owner.admit(*accept(listener, None))
                     accepted = True
         return accepted

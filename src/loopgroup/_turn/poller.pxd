@@ -4,6 +4,7 @@ from cpython.time cimport monotonic
 from .callbacks cimport Callbacks, Handle, Runnable
 
 cdef list _NO_SENDS
+cdef object _describe
 
 cdef class Watch(Runnable):
     cdef public int fd, interest
@@ -23,9 +24,13 @@ cdef class Poller:
     cdef readonly set lingering
     cdef list flushed
     cdef double flushed_at
+    cdef int _lone_fd
+    cdef long long _flushes, _flushes_before
     cdef readonly long long rebuilds
     cpdef set_interest(self, Watch watch, int interest)
+    cdef _evict_stale(self, fd)
     cdef send_soon(self, Watch watch)
+    cdef bint note_flush(self, Watch watch) except -1
     @cython.locals(
         senders=list, sends=list, events=list,
         found=Py_ssize_t, count=Py_ssize_t, index=Py_ssize_t, watch=Watch,

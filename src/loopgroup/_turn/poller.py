@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import time
 from collections.abc import Callable
@@ -22,8 +23,11 @@ SEND_DELAY = 0.001
 _NO_SENDS: list[Any] = []  # Never changed.
 
 
+_describe = functools.cache(os.strerror)
+
+
 def os_error(code: int) -> OSError:
-    return OSError(code, os.strerror(code))
+    return OSError(code, _describe(code))
 
 
 class Watch(Runnable):
@@ -85,6 +89,9 @@ class ReadinessWatch(Watch):
 class Poller:
     __slots__ = (
         "_callbacks",
+        "_flushes",
+        "_flushes_before",
+        "_lone_fd",
         "_open",
         "flushed",
         "flushed_at",
@@ -105,6 +112,9 @@ class Poller:
         self.flushed_at = 0.0
         self.lingering: set[Watch] = set()  # Sockets that have outlived their channels.
         self.rebuilds = 0
+        self._lone_fd = -1  # The only descriptor that had news, when any last did.
+        self._flushes = 0  # Since then.
+        self._flushes_before = 0  # After the last news that led to any.
 
     def set_interest(self, watch: Watch, interest: int) -> None:
         if interest == watch.interest:
@@ -164,6 +174,11 @@ class Poller:
             self.flushed_at = monotonic()  # noqa: F821
         self.flushed.append(watch)
 
+    def note_flush(self, watch: Watch) -> bool:
+        """Return whether it is likely to be the only one, so that a batch would merely delay it."""
+        self._flushes += 1
+        return watch.fd == self._lone_fd and self._flushes == 1 and self._flushes_before == 1
+
     def exchange(self, timeout: float | None, select: bool) -> int:
         """Send what was flushed; with `select`, also wait and read. Count the findings.
 
@@ -199,6 +214,7 @@ class Poller:
     def _hand_out(self, events: list[Any]) -> int:
         found = 0
         has_stale = False
+        target = None
         for index in range(0, len(events), 2):
             target = self.watches.get(events[index])
             if target is not None:
@@ -206,6 +222,10 @@ class Poller:
                 found += 1
             elif events[index] == STALE:
                 has_stale = True
+        if found:
+            self._lone_fd = target.fd if found == 1 and target is not None else -1
+            if self._flushes:
+                self._flushes_before, self._flushes = self._flushes, 0
         if has_stale:
             with contextlib.suppress(OSError):  # Short of descriptors: it will be reported again.
                 self.rebuild()

@@ -1,6 +1,7 @@
 cimport cython
 from cpython.time cimport monotonic
 
+from .._bridge.waiter cimport Host
 from .callbacks cimport Callbacks, Runnable
 from .jobs cimport JobQueue
 from .poller cimport Poller
@@ -19,6 +20,7 @@ cdef class Turn:
     cdef readonly Poller poller
     cdef readonly set connections
     cdef public object handle, select_strategy, on_connection_gone, debug_runner
+    cdef public Host host
     cdef public list when_idle
     cdef public bint survives_exit, stopping
     cdef readonly bint selecting

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from .._bridge.waiter import Host
 from .._errors import logger
 from .._selectors.contract import Selector
 from .callbacks import Callbacks, Runnable
@@ -64,6 +65,7 @@ class Turn:
 
         # Loop thread only.
         self.select_strategy = None if select_strategy is wait_when_idle else select_strategy
+        self.host: Host | None = None  # Of any task that is running here, where that is known.
         self.connections: set[Any] = set()
         self.on_connection_gone: Callable[[], None] | None = None
         self.when_idle: list[Callable[[], None]] = []

@@ -40,14 +40,14 @@ class _Nowhere:
     def _nothing(self, *args: Any) -> None:
         pass
 
-    watch = send = wake = close = shutdown = setsockopt = getsockname = getpeername = _nothing
+    watch = send = wake = close = shutdown = setsockopt = _nothing
 
 
 class _Loopback(Connection):
     """Flushed messages, of any type, go to a queue. Incoming ones wait while reading is paused."""
 
     def __init__(self, turn: Turn, nowhere: Any) -> None:
-        super().__init__(turn, nowhere)
+        super().__init__(turn, nowhere, (None, None))
         self.incoming: deque[Any] = deque()
         self.sent: deque[Any] = deque()
         self._unflushed: list[Any] = []
