@@ -35,6 +35,10 @@ def is_interpreted(function: object) -> bool:
     return isinstance(function, FunctionType)
 
 
+def gil_is_on() -> bool:
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+
+
 def global_lock() -> Lock:
     """A module's lock, which a forked child gets afresh."""
     lock = Lock()

@@ -1,11 +1,14 @@
-"""An accepted socket is the same, whichever selector took it."""
+"""What a new connection is given, and what one that ended leaves behind."""
 
 import asyncio
 import contextlib
+import gc
 import os
 import socket
+import weakref
 
 import pytest
+from channel_support import dial, reset
 from support import BACKSTOP, serving, until
 
 pytestmark = pytest.mark.anyio
@@ -60,3 +63,28 @@ async def test_each_has_its_own_addresses_as_listeners_and_peers_take_turns(make
                 with socket.create_connection(address, BACKSTOP, (source, 0)) as client:
                     await until(lambda: seen)
                     assert seen.pop() == facts_for(client)
+
+
+@pytest.mark.parametrize("library", ["asyncio", "trio"])
+async def test_a_reset_frees_a_handlers_variables_without_the_collector(make_group, library):
+    class Session:
+        pass
+
+    async def handler(stream):
+        session = Session()
+        sessions.append(weakref.ref(session))
+        await stream.receive()
+
+    sessions = []
+    gc.disable()
+    try:
+        async with (
+            make_group(1, library=library) as group,
+            serving(group.serve_tcp, handler, port=0) as server,
+        ):
+            with dial(server) as client:
+                await until(lambda: sessions)
+                reset(client)
+            await until(lambda: sessions[0]() is None)
+    finally:
+        gc.enable()

@@ -4,7 +4,7 @@ from .connection cimport Connection
 from .mailbox cimport Mailbox
 from .receiver cimport Receiver, flag
 
-cdef object _WRITING, _EVERYTHING
+cdef object _WRITING, _NO_OVERRIDES, claims
 
 cdef class Ends(Receiver):
     cpdef keep(self, message)
@@ -14,16 +14,19 @@ cdef class Chain
 @cython.final
 cdef class Node:
     cdef readonly Chain chain
-    cdef readonly object handler, name, overrides
+    cdef readonly object handler, name
+    cdef frozenset overrides
     cdef public object context, timers
     cdef readonly flag is_removed
     cdef flag _is_catching, is_replaced, has_credit
     cdef readonly Node next, previous, reader, completer, writer, flusher
+    cdef bint takes(self, event) except -1
     @cython.locals(node=Node)
     cpdef Node after(self, event)
     @cython.locals(node=Node)
     cpdef Node before(self, event)
     cpdef call(self, event, tuple args)
+    cpdef catch(self, error)
     cpdef pass_read(self, message)
     cpdef read(self, message)
     cpdef pass_read_complete(self)

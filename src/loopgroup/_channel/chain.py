@@ -12,6 +12,7 @@ from .receiver import Receiver
 from .states import Output
 
 _WRITING = Output.OPEN
+_NO_OVERRIDES: frozenset[str] = frozenset()
 
 
 class Ends(Receiver):
@@ -36,14 +37,6 @@ class Buffering(Protocol):
     def take_buffered(self) -> bytes: ...
 
 
-class _Everything:
-    def __contains__(self, event: str) -> bool:
-        return True
-
-
-_EVERYTHING = _Everything()
-
-
 class Node:
     """A handler's place in the chain, a ring in which one node with no handler is both ends."""
 
@@ -53,7 +46,9 @@ class Node:
         "writer",
     )
 
-    def __init__(self, chain: Chain, handler: Any, name: str | None, overrides: Any) -> None:
+    def __init__(
+        self, chain: Chain, handler: Any, name: str | None, overrides: frozenset[str]
+    ) -> None:
         self.chain = chain
         self.handler = handler
         self.name = name
@@ -70,18 +65,21 @@ class Node:
         self.writer: Node | None = None
         self.flusher: Node | None = None
 
+    def takes(self, event: str) -> bool:
+        return self.handler is None or event in self.overrides
+
     def after(self, event: str) -> Node:
         node = self
         while node.is_removed:  # Go by its place, where others may have been added since.
             node = node.previous
         node = node.next
-        while event not in node.overrides:
+        while not node.takes(event):
             node = node.next
         return node
 
     def before(self, event: str) -> Node:
         node = self.next if self.is_replaced else self.previous
-        while node.is_removed or event not in node.overrides:
+        while node.is_removed or not node.takes(event):
             node = node.previous
         return node
 
@@ -149,7 +147,7 @@ class Node:
     def write(self, message: Any) -> None:
         """The handler's own. It waits behind a file, unless it may be a part of that file."""
         file_writer = self.chain.file_writer
-        if file_writer is None or "write" in self.overrides:
+        if file_writer is None or self.takes("write"):
             self.pass_write(message)
         else:
             file_writer.hold_write(self._write_late, message)
@@ -226,7 +224,7 @@ class Chain:
         self.file_writer: FileWriter | None = None  # While a file passes through the handlers.
         self.has_sender = False  # A failure to write is raised, since someone awaits it.
         self.is_finished = False
-        self.head = self.tail = Node(self, None, None, _EVERYTHING)
+        self.head = self.tail = Node(self, None, None, _NO_OVERRIDES)
         self._reroute()
 
     def is_empty(self) -> bool:

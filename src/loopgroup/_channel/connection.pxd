@@ -13,7 +13,7 @@ cdef object Event, Input, Output, linger, os_error
 cdef dict INPUT_MOVES, OUTPUT_MOVES
 cdef int _BYTES_AND_EOF, BY_BACKLOG, READ, WRITE
 cdef double inf
-cdef Py_ssize_t _SMALL_REPLY
+cdef Py_ssize_t _SMALL
 
 cdef class Connection(Watch):
     cdef public Turn turn

@@ -24,7 +24,7 @@ _READING, _WRITING, _BROKEN = Input.OPEN, Output.OPEN, Output.BROKEN
 _CLOSING, _CLOSED, _ABORTED = Output.CLOSING, Output.CLOSED, Output.ABORTED
 _BYTES_AND_EOF = READ | RECEIVE
 _NOBODY = Receiver()
-_SMALL_REPLY = 16 * 1024
+_SMALL = 16 * 1024  # Of a reply or a read: its fixed costs outweigh those of its bytes.
 
 
 class Connection(Watch):
@@ -77,6 +77,8 @@ class Connection(Watch):
         else:
             writer.sent_at = -inf
             reader.add(finding, writer.tls is not None)
+            if writer.tls is not None and writer.tls.is_established and len(finding) <= _SMALL:
+                self.turn.convoy.small_records += 1
         self.run_soon()
 
     def run_soon(self) -> None:
@@ -245,7 +247,7 @@ class Connection(Watch):
     def flush(self) -> None:
         writer = self.writer
         writer.outbound.flush()
-        if self.turn.poller.note_flush(self) and writer.outbound.size <= _SMALL_REPLY:
+        if self.turn.poller.note_flush(self) and writer.outbound.size <= _SMALL:
             self.send_now()
         self._send_soon()
         if writer.tls is not None and (writer.tls.held is not None or writer.tls.failure):

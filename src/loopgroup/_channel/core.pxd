@@ -7,7 +7,7 @@ from .mailbox cimport Mailbox
 from .receiver cimport flag
 from .weights cimport size_of
 
-cdef object _WRITING
+cdef object _WRITING, claims, closing, logger, PeerError
 
 cdef class Core(Ends):
     cdef readonly Connection connection
@@ -29,6 +29,10 @@ cdef class Core(Ends):
     cpdef write_and_flush(self, message)
     @cython.locals(call=tuple)
     cpdef write_broadcasts(self, list calls)
+    cpdef close(self, timeout)
+    cpdef close_socket(self)
+    cdef double _stall_limit(self) except? -1
+    cpdef report(self, error)
     cpdef send(self, message)
     @cython.locals(had_sender=bint)
     cpdef _send_now(self, message)

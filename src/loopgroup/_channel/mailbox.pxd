@@ -62,6 +62,7 @@ cdef class Mailbox:
     cpdef Waiter enter_receiver(self, Py_ssize_t refusals)
     @cython.locals(inbox=Inbox, was_full=bint, must_resume=bint)
     cpdef take(self, Py_ssize_t max_bytes)
+    cpdef close(self, channel)
     cpdef bint has_messages(self) except -1
     @cython.locals(inbox=Inbox)
     cpdef end_input(self)

@@ -63,12 +63,15 @@ class StreamIO:
                     if not max_bytes or message:  # To a byte stream, an empty frame is nothing.
                         return message
                 elif is_over:
-                    error = input_error(mailbox)
-                    if is_iterating and isinstance(error, anyio.EndOfStream):
-                        raise StopAsyncIteration
-                    raise error
+                    raise self._end_of_input(is_iterating)
         finally:
             self.is_receiving = False
+
+    def _end_of_input(self, is_iterating: bool) -> Exception:
+        """Apart, since a frame that raises one of its own variables forms a cycle with it."""
+        error = input_error(self._mailbox)
+        is_clean_end = is_iterating and isinstance(error, anyio.EndOfStream)
+        return StopAsyncIteration() if is_clean_end else error
 
     async def send(self, item: Any) -> None:
         """NOTHING only waits, as any other item would."""

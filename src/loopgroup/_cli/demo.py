@@ -11,7 +11,7 @@ import trio
 from anyio.abc import SocketStream
 
 from .._group.group import EventLoopGroup
-from .._group.sizing import gil_is_on
+from .._locks import gil_is_on
 from .._services.server import Server
 
 _LOOPS, _CLIENTS, _ROUND_TRIPS, _PAGES = 4, 16, 200, 40

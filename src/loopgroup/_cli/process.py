@@ -26,8 +26,9 @@ from anyio.abc import TaskGroup
 
 from .._errors import logger
 from .._group.group import EventLoopGroup
-from .._group.sizing import default_loop_count, gil_is_on
+from .._group.sizing import default_loop_count
 from .._interrupts import longest_wait
+from .._locks import gil_is_on
 from .._loop.borrowed import BorrowedThread
 from .._loop.event_loop import EventLoop, thread_of
 from .._loop.options import daemon_thread

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 
 from .._errors import logger
-from .._group.sizing import gil_is_on
+from .._locks import gil_is_on
 from .._services.server import Server
 from ..asgi._uvicorn import Config
 from .link import Order, Report, ToSupervisor

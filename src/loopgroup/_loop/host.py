@@ -10,6 +10,7 @@ from collections.abc import Callable, Coroutine
 from contextvars import Context
 from typing import Any
 
+import anyio
 import trio
 
 from .._bridge.cancellation import Ending, wait_for
@@ -23,6 +24,8 @@ from .._turn.jobs import log_report
 
 
 class _TrioTasks:
+    open_scope = anyio.CancelScope
+
     def __init__(self) -> None:
         self.post: Callable[..., object] = trio.lowlevel.current_trio_token().run_sync_soon
 
@@ -34,6 +37,8 @@ class _TrioTasks:
 
 
 class _AsyncioTasks:
+    open_scope = anyio.CancelScope
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self.post: Callable[..., object] = self._loop.call_soon_threadsafe

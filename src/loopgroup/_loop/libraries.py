@@ -29,9 +29,11 @@ class AsyncioTasks:
     def __init__(self, aio: AsyncioLoop, publish: Publish) -> None:
         self._aio = aio
         self._publish = publish
+        self.open_scope = anyio.CancelScope
 
     def start(self) -> None:
         self._aio.turn.host = declare_no_guest()
+        self.open_scope = type(anyio.CancelScope())
         self._publish(anyio.lowlevel.current_token())
 
     def ensure_started(self) -> None:
@@ -86,6 +88,7 @@ class TrioGuest:
         self._clock = _GroupClock(clock)
         self._is_manual = clock is not None
         self._on_crash = on_crash
+        self.open_scope = anyio.CancelScope
         self._stop = trio.Event()
         self._ended: asyncio.Future[None] | None = None  # None until the run has begun.
         self._token: trio.lowlevel.TrioToken | None = None  # Set once; any thread reads it.
@@ -107,6 +110,7 @@ class TrioGuest:
 
     async def _main(self) -> None:
         self._token = trio.lowlevel.current_trio_token()
+        self.open_scope = type(anyio.CancelScope())
         self._publish(anyio.lowlevel.current_token())
         self._jobs.hold(False)
         with guarded_run():

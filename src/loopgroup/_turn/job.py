@@ -30,6 +30,9 @@ from .sharing_notes import explain_sharing
 class Library(Protocol):
     """What a loop's async jobs run under. Loop thread only."""
 
+    def open_scope(self) -> anyio.CancelScope:
+        """`anyio.CancelScope()`, which would first have to find out the library."""
+
     def ensure_started(self) -> None:
         """Called before each job, which fails if this does."""
 
@@ -212,11 +215,12 @@ class Job(Runnable):
         except BaseException as error:
             ending = _ending_of(error)
         self.queue.finish(self, ending)
+        del ending  # As in _drive().
 
     async def _drive(self, coroutine: Coroutine[Any, Any, Any]) -> None:
         ending: Ending = None
         try:
-            with anyio.CancelScope() as self._scope:
+            with self.queue.library.open_scope() as self._scope:
                 # request_cancel() sets the flag before it posts interrupt(), so either
                 # this sees the flag or that sees the scope.
                 if self.stop_requested:
@@ -226,6 +230,7 @@ class Job(Runnable):
             ending = _ending_of(error, self.stop_requested)
         self._scope = self.task = None
         self.queue.finish(self, ending)
+        del ending  # An error's traceback has this frame, and they would keep each other.
 
     def interrupt(self) -> None:
         if self._scope is not None:

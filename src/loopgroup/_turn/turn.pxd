@@ -3,6 +3,7 @@ from cpython.time cimport monotonic
 
 from .._bridge.waiter cimport Host
 from .callbacks cimport Callbacks, Runnable
+from .convoy cimport ConvoyGuard
 from .jobs cimport JobQueue
 from .poller cimport Poller
 from .timers cimport Timers
@@ -18,6 +19,7 @@ cdef class Turn:
     cdef readonly Waker waker
     cdef readonly Callbacks callbacks
     cdef readonly Poller poller
+    cdef ConvoyGuard convoy
     cdef readonly set connections
     cdef public object handle, select_strategy, on_connection_gone, debug_runner
     cdef public Host host

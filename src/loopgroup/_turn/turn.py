@@ -10,6 +10,7 @@ from .._bridge.waiter import Host
 from .._errors import logger
 from .._selectors.contract import Selector
 from .callbacks import Callbacks, Runnable
+from .convoy import ConvoyGuard
 from .jobs import JobQueue
 from .poller import SEND_DELAY, Poller
 from .strategy import Select, wait_when_idle
@@ -65,6 +66,7 @@ class Turn:
 
         # Loop thread only.
         self.select_strategy = None if select_strategy is wait_when_idle else select_strategy
+        self.convoy = ConvoyGuard()
         self.host: Host | None = None  # Of any task that is running here, where that is known.
         self.connections: set[Any] = set()
         self.on_connection_gone: Callable[[], None] | None = None
@@ -97,10 +99,13 @@ class Turn:
 
         Python runs signal handlers between calls, so only the first turn may sleep.
         """
-        for _ in range(TURNS_PER_CALL):
-            self.run_once()
-            if self.stopping or not self.callbacks.ready:
-                break
+        try:
+            for _ in range(TURNS_PER_CALL):
+                self.run_once()
+                if self.stopping or not self.callbacks.ready:
+                    break
+        finally:
+            self.convoy.end_batch(self.steps)
 
     def run_once(self) -> None:
         callbacks = self.callbacks
@@ -136,6 +141,7 @@ class Turn:
                 callbacks.admit_foreign()
             return 0.0
 
+        self.convoy.end_batch(self.steps)
         self._turns_since_poll = 0
         self._expects_reply = False
         timeout = 0.0
@@ -164,6 +170,7 @@ class Turn:
             self._note_empty_select()
         if self.when_idle and not busy and not callbacks.ready:
             self._announce_idle()
+        self.convoy.enter(self.steps)
         return waited
 
     def expect_reply(self) -> None:
@@ -284,7 +291,9 @@ class Turn:
         if poller.flushed:
             now = monotonic()
             if now - poller.flushed_at >= SEND_DELAY:
+                self.convoy.leave(self.steps)
                 poller.exchange(0.0, False)
+                self.convoy.enter(self.steps)
 
     def _survives(self, item: Runnable, error: BaseException) -> bool:
         """Report a step's failure, unless it is one that ends the run."""

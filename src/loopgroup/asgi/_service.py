@@ -18,7 +18,7 @@ from .._channel.channel import Channel
 from .._checks import require_count, require_seconds
 from .._errors import logger
 from .._group.group import EventLoopGroup
-from .._group.sizing import gil_is_on
+from .._locks import gil_is_on
 from .._loop.current import current_loop
 from .._loop.event_loop import thread_of
 from .._services import listeners

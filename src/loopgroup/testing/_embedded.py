@@ -8,6 +8,8 @@ from collections.abc import Coroutine
 from contextvars import Context
 from typing import Any
 
+import anyio
+
 from .._channel.channel import Channel
 from .._channel.connection import Connection
 from .._channel.core import Core
@@ -94,6 +96,8 @@ class _Core(Core):
 
 
 class _NoLibrary:
+    open_scope = anyio.CancelScope
+
     def ensure_started(self) -> None:
         pass
 
