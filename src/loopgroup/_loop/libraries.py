@@ -61,6 +61,7 @@ class _GroupClock(trio.abc.Clock):
     def __init__(self, manual: ManualTime | None) -> None:
         self._is_manual = manual is not None
         self._now = manual.now if manual else time.monotonic
+        self.current_time = self._now  # type: ignore[method-assign]  # Saves each pass a frame.
 
     def start_clock(self) -> None:
         pass

@@ -2,10 +2,10 @@ cimport cython
 
 from .._bridge.waiter cimport Host
 from .._trio_private cimport GuestRun
-from .._turn.callbacks cimport Callbacks, TimerHandle
+from .._turn.callbacks cimport Callbacks, Handle, TimerHandle
 from .._turn.turn cimport Turn
 
-cdef double _TRIOS_LONGEST_WAIT
+cdef double _TRIOS_LONGEST_WAIT, inf
 
 @cython.final
 cdef class TrioDriver:
@@ -13,6 +13,7 @@ cdef class TrioDriver:
     cdef Callbacks _callbacks
     cdef GuestRun _run
     cdef Host _host
+    cdef Handle _ticker
     cdef TimerHandle _timer
     cdef object _on_end, _context
     cdef bint _is_manual, _is_queued, _has_io

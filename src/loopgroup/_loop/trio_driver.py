@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Awaitable, Callable
 from contextvars import Context
+from math import inf
 from typing import Any
 
 import outcome
@@ -37,9 +37,10 @@ class TrioDriver:
         self._on_end = on_end
         self._is_manual = is_manual
         self._context = Context()
+        self._ticker = new_handle(self._tick, (), self._context)
         self._host: Host | None = None
         self._is_queued = self._has_io = False
-        self._wait_ends = math.inf
+        self._wait_ends = inf
         self._timer: TimerHandle | None = None
 
         async def main_if_watched() -> None:
@@ -68,9 +69,13 @@ class TrioDriver:
         self._tick_soon()
 
     def _tick_soon(self) -> None:
-        if not self._is_queued:
-            self._is_queued = True
+        if self._is_queued:
+            return
+        self._is_queued = True
+        if self._callbacks.is_foreign():  # By mistake, which call_soon() deals with.
             self._callbacks.call_soon(self._tick, context=self._context)
+        else:
+            self._callbacks.ready.append(self._ticker)
 
     def _note_io(self) -> None:
         self._has_io = True
@@ -86,7 +91,7 @@ class TrioDriver:
         run = self._run
         has_io, self._has_io = self._has_io, False
         self._is_queued = False
-        timed_out = not run.has_runnable_task() and self._wait_ends <= self._callbacks.now()
+        timed_out = not run.has_runnable_task() and self._wait_ends <= self._turn.read_clock()
         self._turn.host = self._host  # Outside a tick, a task here would be asyncio's.
         timeout = run.tick(has_io, timed_out)
         self._turn.host = None
@@ -94,12 +99,12 @@ class TrioDriver:
             self._end(run.ending)
         elif timeout <= 0 or (self._is_manual and timeout < _TRIOS_LONGEST_WAIT):
             # A manual clock's deadlines are due or never, so that is a cushion of trio.testing's.
-            self._wait_ends = -math.inf
+            self._wait_ends = -inf
             self._tick_soon()
         elif self._is_manual:
-            self._wait_ends = math.inf
+            self._wait_ends = inf
         else:
-            self._wait_ends = ends = self._callbacks.now() + timeout
+            self._wait_ends = ends = self._turn.read_clock() + timeout
             # A timer that comes early costs one tick, and a new one for each message costs more.
             if self._timer is None or ends < self._timer.deadline:
                 self._drop_timer()

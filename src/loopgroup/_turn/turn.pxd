@@ -31,12 +31,13 @@ cdef class Turn:
     cdef bint _manual_time, _expects_reply
     cdef long long _io_ratio, _rebuild_threshold, _empty_selects, _select_failures
     cdef long long _turns_since_poll
-    cdef double _max_sleep, _turn_began
+    cdef double _max_sleep, _counted_until, _waited
 
     @cython.locals(_=int)
     cpdef run_some(self)
-    @cython.locals(waited=double, ended=double)
     cpdef run_once(self)
+    @cython.locals(now=double)
+    cdef _count_busy_time(self)
     @cython.locals(
         busy=bint, may_sleep=bint, select=bint, woken=bint, timeout=double, waited=double,
         queued=Py_ssize_t, found=Py_ssize_t,
@@ -49,7 +50,7 @@ cdef class Turn:
         armed=cython.longlong,
     )
     cdef double _prepare_to_sleep(self) except? -1
-    cdef double _read_clock(self) except? -1
+    cdef double read_clock(self) except? -1
     @cython.locals(deadline=double)
     cpdef double next_deadline(self) except? -1
     @cython.locals(batch=list, index=Py_ssize_t, item=Runnable)

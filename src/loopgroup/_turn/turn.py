@@ -77,7 +77,8 @@ class Turn:
         self._select_failures = 0
         self._turns_since_poll = 0
         self._expects_reply = False
-        self._turn_began = monotonic()
+        self._counted_until = monotonic()  # In busy_seconds.
+        self._waited = 0.0  # Since then.
 
         # Written by the loop thread, read by any.
         self.turns = 0
@@ -92,7 +93,7 @@ class Turn:
 
     def begin(self, stopping: bool) -> None:
         self.stopping = stopping
-        self._turn_began = monotonic()
+        self._counted_until = monotonic()
 
     def run_some(self) -> None:
         """A turn, and a few more while callbacks are waiting.
@@ -106,21 +107,25 @@ class Turn:
                     break
         finally:
             self.convoy.end_batch(self.steps)
+            self._count_busy_time()
 
     def run_once(self) -> None:
         callbacks = self.callbacks
         self.turns += 1
-        waited = self._select()
+        self._waited += self._select()
         if callbacks.timers.live:
-            callbacks.timers.pop_due(self._read_clock(), callbacks.ready)
+            callbacks.timers.pop_due(self.read_clock(), callbacks.ready)
         self.run_batch()
         if not self.jobs.is_empty():
-            self._run_jobs(monotonic() - self._turn_began - waited)
+            self._run_jobs(monotonic() - self._counted_until - self._waited)
+            self._count_busy_time()
         if self.stopping:
             self.send_flushed()
-        ended = monotonic()
-        self.busy_seconds += ended - self._turn_began - waited
-        self._turn_began = ended
+
+    def _count_busy_time(self) -> None:
+        now = monotonic()
+        self.busy_seconds += now - self._counted_until - self._waited
+        self._counted_until, self._waited = now, 0.0
 
     def _select(self) -> float:
         """Send, wait and read. Return the seconds spent waiting."""
@@ -198,7 +203,7 @@ class Turn:
         if has_work or timers.count_ever_armed() != armed:
             timeout = 0.0
         elif deadline != FOREVER:
-            remaining = deadline - self._read_clock()
+            remaining = deadline - self.read_clock()
             if remaining <= 0:
                 timeout = 0.0
             elif not self._manual_time:
@@ -207,7 +212,7 @@ class Turn:
             self.waker.end_sleep()
         return timeout
 
-    def _read_clock(self) -> float:
+    def read_clock(self) -> float:
         return self.now() if self._manual_time else monotonic()
 
     def _admit_ahead_of_io(self, queued: int) -> None:
