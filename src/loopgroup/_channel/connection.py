@@ -107,7 +107,7 @@ class Connection(Watch):
         if reader.records is not None:
             size = writer.outbound.size
             reader.decrypt(tls)
-            if tls.failure is not None and not (tls.has_ended and self.closing):
+            if tls.failure is not None and not (tls.has_ended() and self.closing):
                 self._fail_input(tls.failure)
             elif tls.is_at_eof():
                 self._move(Event.PEER_EOF)

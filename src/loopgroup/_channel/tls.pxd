@@ -3,15 +3,15 @@ cimport cython
 from .outbound cimport Outbound
 
 cdef Py_ssize_t _RECORD_SIZE, _SEALED_RECORD_SIZE, _FILE_AHEAD
+cdef object _OPEN, _ENDING, _ENDED
 
 @cython.final
 cdef class Tls:
-    cdef object _incoming, _outgoing
+    cdef object _incoming, _outgoing, _output
     cdef Outbound _outbound
-    cdef bint _is_ending
     cdef readonly object session, failure
     cdef readonly Outbound held
-    cdef readonly bint is_established, has_eof, has_ended, has_written, has_heard
+    cdef readonly bint is_established, has_eof, has_written, has_heard
     cdef public bint is_truncated
     cdef public Tls below
     cdef public bytes ahead

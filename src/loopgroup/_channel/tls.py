@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import ssl
 from collections.abc import Callable
 from ssl import SSLError, SSLWantReadError, SSLZeroReturnError
@@ -17,6 +18,15 @@ _SEALED_RECORD_SIZE = _RECORD_SIZE + 512
 _FILE_AHEAD = 256 * 1024
 
 
+class _Output(enum.Enum):
+    OPEN = "takes plaintext"
+    ENDING = "close_notify follows what is held"
+    ENDED = "makes no more records"
+
+
+_OPEN, _ENDING, _ENDED = _Output
+
+
 class Tls:
     """Loop thread only. It knows no socket: records come as arguments, and go to `outbound`.
 
@@ -25,14 +35,13 @@ class Tls:
 
     __slots__ = (
         "_incoming",
-        "_is_ending",
         "_outbound",
         "_outgoing",
+        "_output",
         "ahead",
         "below",
         "expects_verdict",
         "failure",
-        "has_ended",
         "has_eof",
         "has_heard",
         "has_written",
@@ -61,9 +70,8 @@ class Tls:
         self.has_written = self.has_heard = False  # Since the handshake.
         # A TLS 1.3 client's handshake ends before the server has judged it.
         self.expects_verdict = False
-        self._is_ending = False
-        self.has_ended = False  # Our close_notify is out.
-        self.is_truncated = False  # The peer left TLS without its own, and would not expect ours.
+        self._output: _Output = _OPEN
+        self.is_truncated = False  # The peer left without close_notify, and would not expect ours.
 
     def decrypt(self, records: bytes) -> bytes:
         """All of it at once: OpenSSL rejects records that still wait when close_notify is sent."""
@@ -146,7 +154,7 @@ class Tls:
 
     def _emit(self) -> None:
         records = self._outgoing.read()
-        if not records or self.has_ended:
+        if not records or self._output is _ENDED:
             pass
         elif self.below is None:
             self._outbound.add(records)
@@ -155,7 +163,8 @@ class Tls:
 
     def end(self) -> None:
         """Send close_notify after what is held, without waiting for the peer's."""
-        self._is_ending = True
+        if self._output is _OPEN:
+            self._output = _ENDING
         self.pump()
 
     def pump(self) -> None:
@@ -167,14 +176,14 @@ class Tls:
         while self.held is not None:
             if not self._pump_first(self.held):
                 return
-        if self._is_ending and not self.has_ended:
+        if self._output is _ENDING:
             try:
                 if not self.is_truncated:
                     self.session.unwrap()
             except SSLError:
                 pass  # It wants to read the answer.
             self._emit()
-            self.has_ended = True
+            self._output = _ENDED
             if self.below is not None:
                 self.below.end()
 
@@ -211,6 +220,9 @@ class Tls:
         size = 0 if self.held is None else self.held.size
         return size if self.below is None else size + self.below.held_size()
 
+    def has_ended(self) -> bool:
+        return self._output is _ENDED
+
     def is_at_eof(self) -> bool:
         return self.has_eof or (self.below is not None and self.below.is_at_eof())
 
@@ -219,7 +231,7 @@ class Tls:
         held, self.held = self.held, None
         if held is not None:
             held.clear(error)
-        self.has_ended = True
+        self._output = _ENDED
         return (self.below is not None and self.below.discard(error)) or held is not None
 
     def report_ready(self, error: BaseException | None, *, is_closed: bool) -> None:
