@@ -52,6 +52,7 @@ def echo_rows():
     yield "stream-c", "The same", STREAM, *only("C on epoll")
     yield "trio", 'Stream echo with `library="trio"`', TRIO_STREAM, *only("anyio on trio")
     yield "anyio", "Unchanged anyio echo on our loop", "anyio on loopgroup", *anyios
+    yield "anyio-uvloop", "The same", "anyio on loopgroup", *only("anyio on uvloop")
     yield "pipeline", "Pipeline echo, for each CPU second", PIPELINE, *protocols, "cpu_us"
     yield "protocol", "Protocol echo, for each CPU second", PROTOCOL, *protocols, "cpu_us"
 
