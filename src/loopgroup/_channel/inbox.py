@@ -32,8 +32,8 @@ class Inbox:
 
     def __init__(self) -> None:
         # Not a deque, which would be the largest part of an idle connection.
-        self._entries: list[Any] = []
-        self._first = 0  # The places before it are spent.
+        self._entries: list[Any] = [None]  # Appending a first entry would make room for four.
+        self._first = 1  # The places before it are spent.
         self._weight = 0
         self.is_full = False
         self.receivers = ParkingLot()

@@ -128,7 +128,6 @@ def _record(
     frames: Sequence[FrameType] = (),
     parent: object = None,
 ) -> TaskRecord:
-    call = job.call if job else None
     parent_name = None if parent is None else name_of_task(parent)
     if job is not None:
         parent, parent_name = job.parent()
@@ -142,7 +141,7 @@ def _record(
             FrameSummary(f.f_code.co_filename, f.f_lineno, f.f_code.co_qualname, lookup_line=False)
             for f in frames
         ),
-        connection=_connection_among(call[1] if call else ()) or _connection_among(values),
+        connection=_connection_among(job.args if job else ()) or _connection_among(values),
         parent=parent_name,
         parent_id=None if parent is None else id(parent),
     )

@@ -118,14 +118,14 @@ class TrioGuest:
             await self._stop.wait()
 
     def spawn(self, coroutine: Coroutine[Any, Any, None], context: Context, name: str) -> object:
-        async def run() -> None:
-            self._jobs.hold(False)
-            await coroutine
-
-        task = trio.lowlevel.spawn_system_task(run, name=name, context=context)
+        task = trio.lowlevel.spawn_system_task(self._run_job, coroutine, name=name, context=context)
         # Trio shuffles the tasks that it starts together, and jobs start in order.
         self._jobs.hold(True)
         return task
+
+    async def _run_job(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        self._jobs.hold(False)
+        await coroutine
 
     def clock_moved(self) -> None:
         """From any thread."""

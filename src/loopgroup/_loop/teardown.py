@@ -147,4 +147,4 @@ class Teardown:
         self._jobs.start_now(job)
 
     async def _until_ended(self, job: Job) -> None:
-        await self._until(lambda: job.call is None and not self._jobs.unfinished)
+        await self._until(lambda: job.fn is None and not self._jobs.unfinished)

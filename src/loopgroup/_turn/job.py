@@ -80,10 +80,12 @@ class Job(Runnable):
     """`on_end(job)` is called exactly once, on whichever thread ends it."""
 
     __slots__ = (
+        "_context",
         "_scope",
-        "call",
+        "args",
         "created_at",
         "ending",
+        "fn",
         "future",
         "is_async",
         "on_end",
@@ -103,10 +105,10 @@ class Job(Runnable):
         context: Context | None = None,
     ) -> None:
         self.queue = queue
-        if context is None:
-            context = travelling_context()
-        # The thread that moved the job to its present stage.
-        self.call: tuple[Callable[..., Any], tuple[Any, ...], Context] | None = (fn, args, context)
+        # The thread that moved the job to its present stage. Its end lets go of the first three.
+        self.fn: Callable[..., Any] | None = fn
+        self.args = args
+        self._context: Context | None = travelling_context() if context is None else context
         self.on_end: Callable[[Job], None] | None = report_failure
         self.future: Future[Any] | None = None
         self.ending: Ending = None
@@ -143,18 +145,20 @@ class Job(Runnable):
         return origin, None if origin is None else name_of_task(origin)
 
     def name(self) -> str:
-        call = self.call
-        fn = call and call[0]
+        fn = self.fn
+        if fn is None:
+            return "a job"
         while isinstance(fn, functools.partial):
             fn = fn.func
-        return getattr(fn, "__qualname__", type(fn).__qualname__) if call else "a job"
+        return getattr(fn, "__qualname__", type(fn).__qualname__)
 
     def end(self, ending: Ending) -> None:
         with self.queue.lock:
             on_end = self.on_end
             self.stage = Stage.ENDED
             self.ending = ending
-            self.call = self.on_end = self.future = None
+            self.fn = self._context = self.on_end = self.future = None
+            self.args = ()
             if type(self.origin) is not tuple:
                 self.origin = None
         assert on_end is not None
@@ -199,8 +203,8 @@ class Job(Runnable):
         self.queue.report({"message": "Nobody looked at this job's failure", "exception": error})
 
     def run(self) -> None:
-        assert self.call is not None
-        fn, args, context = self.call
+        fn, args, context = self.fn, self.args, self._context
+        assert fn is not None and context is not None
         library = self.queue.library
         ending: Ending
         try:
