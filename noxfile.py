@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 import nox
@@ -20,6 +21,8 @@ BEST_SELECTOR = "epoll" if sys.platform == "linux" else "portable"
 IN_PROCESS = "--ignore-glob=*/test_process*.py"
 PROJECT = nox.project.load_toml("pyproject.toml")
 SANITIZERS = "-O0 -fsanitize=address,undefined -fno-sanitize-recover=all"
+# Older compilers only warn of these. GCC 14 and later refuse them.
+NEWER_ERRORS = ["implicit-function-declaration", "incompatible-pointer-types", "int-conversion"]
 
 scratch = tempfile.TemporaryDirectory()
 # CI names a folder, to share builds between its two runs of nox.
@@ -39,7 +42,19 @@ def build(session, flavour="compiled", **environment):
         installer = "uv" if session.venv_backend == "uv" else "pip"
         command = ["python", "-m", "build", "--installer", installer, "--outdir", folder]
         session.run(*command, env=environment, silent=True)
-    return next(folder.glob("*.whl")), next(folder.glob("*.tar.gz"))
+    wheel = next(folder.glob("*.whl"))
+    if flavour != "interpreted":
+        require_compiled(session, wheel)
+    return wheel, next(folder.glob("*.tar.gz"))
+
+
+def require_compiled(session, wheel):
+    """A compiler's error does not fail the build: it leaves the modules interpreted."""
+    with zipfile.ZipFile(wheel) as archive:
+        names = archive.namelist()
+    compiled = {name.partition(".")[0] for name in names if name.endswith(".so")}
+    if {name.removesuffix(".pxd") for name in names if name.endswith(".pxd")} - compiled:
+        session.error("the hot modules did not compile: `python -m build` shows the errors")
 
 
 def install(session, *others):
@@ -126,7 +141,8 @@ def oldest(session):
 @nox.session
 def sanitizers(session):
     """Sockets and turns under AddressSanitizer and UndefinedBehaviorSanitizer. Needs gcc."""
-    wheel, _ = build(session, "sanitized", CC="gcc", CFLAGS=SANITIZERS, LDFLAGS=SANITIZERS)
+    flags = " ".join([SANITIZERS, *(f"-Werror={name}" for name in NEWER_ERRORS)])
+    wheel, _ = build(session, "sanitized", CC="gcc", CFLAGS=flags, LDFLAGS=SANITIZERS)
     session.install(str(wheel), *requirements("test"))
     runtime = session.run("gcc", "-print-file-name=libasan.so", silent=True, external=True)
     environment = {

@@ -105,7 +105,10 @@ class HandlerContext:
 
     def close(self) -> Future[None]:
         """Close once flushed bytes are delivered. Gives the channel's `close_future`."""
-        self._mailbox.call(self._node.pass_close)
+        if self._mailbox.is_owner():
+            self._node.pass_close()
+        else:
+            self._mailbox.post(self.close, ())
         return self._mailbox.close_future()
 
     def call_later(self, delay: float, fn: Callable[[*Ts], object], *args: *Ts) -> HandlerTimer:

@@ -96,12 +96,12 @@ class Buffer:
 
     def send(self, end: End, item: Any) -> Request | None:
         if on_main_thread():
-            return _put_whole(self, end, item, get_ident())
+            return _put_whole(self, end, item)
         return self.put(end, item, get_ident())
 
     def receive(self, end: End) -> Any:
         if on_main_thread():
-            return _get_whole(self, end, get_ident())
+            return _get_whole(self, end)
         return self.get(end, get_ident())
 
     def put(self, end: End, item: Any, task_thread: int) -> Request | None:
@@ -194,8 +194,15 @@ class Buffer:
             self._receivers.unpark_all(task_thread)
 
 
-_put_whole = protected(Buffer.put)
-_get_whole = protected(Buffer.get)
+# Not protected(Buffer.put): for a final class's cpdef method as a value, Cython emits bad C.
+@protected
+def _put_whole(buffer: Buffer, end: End, item: Any) -> Request | None:
+    return buffer.put(end, item, get_ident())
+
+
+@protected
+def _get_whole(buffer: Buffer, end: End) -> Any:
+    return buffer.get(end, get_ident())
 
 
 def _pop_all(line: ParkingLot) -> list[Request]:
