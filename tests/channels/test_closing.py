@@ -24,7 +24,7 @@ from channel_support import (
     read_to_eof,
     settle,
 )
-from support import BACKSTOP, serving, tcp_pair, until
+from support import BACKSTOP, parked, serving, tcp_pair, until
 from tls_support import AUTHORITY, TlsPeer, client_context, server_context
 
 import loopgroup
@@ -77,6 +77,33 @@ async def test_nor_does_a_bad_frame_cost_it_the_explanation(loop, roomy):
     for _ in range(8):
         theirs.sendall(bytes(len(BIG)))
     assert read_to_eof(theirs) == b"too long"
+
+
+def test_a_socket_lingers_after_a_reply_that_went_outside_the_batch(loop):
+    class Echo(loopgroup.ChannelHandler):
+        def channel_read(self, ctx, message):
+            ctx.write_and_flush(message)
+            if message == b"quit":
+                ctx.close()
+
+    def takes_a_late_byte():
+        ours, theirs = tcp_pair()
+        loop.submit(loop.register, ours, adding(Echo())).result(BACKSTOP)
+        with theirs:
+            theirs.sendall(b"ping")
+            assert read_exactly(theirs, 4) == b"ping"
+            time.sleep(0.02)  # So that the last batch no longer counts as just sent.
+            with parked(loop):
+                theirs.sendall(b"quit")
+                # A reply that was not yet acknowledged would be reason enough to linger.
+                theirs.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+            assert read_to_eof(theirs) == b"quit"
+            loop.submit(int).result(BACKSTOP)
+            theirs.sendall(b"late")
+            return not theirs.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+
+    # The 10 ms are real time, and a busy machine may put the loop off for longer.
+    assert any(takes_a_late_byte() for _ in range(5))
 
 
 async def test_a_groups_exit_lets_a_close_finish(make_group, roomy):

@@ -1,4 +1,5 @@
 cimport cython
+from cpython.time cimport monotonic
 
 from .._turn.callbacks cimport new_handle
 from .._turn.poller cimport Watch

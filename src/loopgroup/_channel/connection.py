@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import socket
+import time
+from collections.abc import Callable
 from contextvars import Context
 from math import inf
 from typing import Any
@@ -19,6 +21,10 @@ from .receiver import Receiver
 from .states import INPUT_MOVES, OUTPUT_MOVES, Event, Input, Output
 from .tls import truncation_error
 from .writer import SPIN_LIMIT, Writer
+
+# Compiled, this name is a C function, which an import could not assign to.
+monotonic: Callable[[], float]
+globals()["monotonic"] = time.monotonic
 
 _READING, _WRITING, _BROKEN = Input.OPEN, Output.OPEN, Output.BROKEN
 _CLOSING, _CLOSED, _ABORTED = Output.CLOSING, Output.CLOSED, Output.ABORTED
@@ -293,7 +299,7 @@ class Connection(Watch):
     def _note_progress(self, sent_before: int) -> None:
         writer = self.writer
         if writer.sent != sent_before:
-            writer.sent_at = inf if self.closing else self.turn.poller.flushed_at
+            writer.sent_at = inf if self.closing else monotonic()  # noqa: F821
             if self.activity is not None:
                 self.activity.note_send(self.turn.now())
         if writer.error is not None:
