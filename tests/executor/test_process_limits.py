@@ -160,6 +160,24 @@ with loopgroup.EventLoopGroup(1) as group:
     assert run(program, host) == ["refused"] * 3 + ["0"]
 
 
+def test_a_forked_child_cannot_post_to_its_parents_loop():
+    program = """
+import asyncio, warnings
+warnings.simplefilter("ignore", DeprecationWarning)
+with loopgroup.EventLoopGroup(1) as group:
+    aio = group.submit(asyncio.get_running_loop).result()
+    if os.fork() == 0:
+        signal.alarm(10)
+        try:
+            aio.call_soon_threadsafe(int)
+        except RuntimeError as error:
+            print(error, flush=True)
+        os._exit(0)
+    print(os.wait()[1])
+"""
+    assert run(program) == ["Event loop is closed", "0"]
+
+
 def test_a_forked_child_has_fresh_locks():
     program = """
 import socket, warnings

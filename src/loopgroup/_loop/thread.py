@@ -293,9 +293,8 @@ def _disown_after_fork() -> None:
         sniffio.thread_local.name = None
     this_thread.loop = this_thread.group = None
     for loop in _living:
-        loop.jobs.lock.renew()
+        loop.turn.waker.disown()
         loop.jobs.lifecycle.advance(Phase.FORKED)
-        loop.turn.waker.sleeps_until = -math.inf  # The selector is the parent's too.
         loop.aio.disown()
 
 

@@ -294,7 +294,9 @@ class Callbacks:
         self.post(new_handle(fn, args, None))
 
     def post(self, handle: Handle) -> bool:
-        """From any thread. False if the loop has closed."""
+        """From any thread. False if the loop has closed, or is a forked parent's."""
+        if self.waker.is_disowned:
+            return False
         with self._mutex:
             if self.closed:
                 return False

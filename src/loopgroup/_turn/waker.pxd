@@ -7,7 +7,8 @@ cdef class Waker:
     cdef readonly object lock
     cdef object _wake
     cdef cython.pymutex _mutex
-    cdef public double sleeps_until
+    cdef double sleeps_until
+    cdef bint is_disowned
     cdef readonly long long wakeups
     cdef begin_sleep(self, double until)
     @cython.locals(was_woken=bint)

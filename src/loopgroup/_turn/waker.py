@@ -18,7 +18,7 @@ class Waker:
     compares its work with the very sleep that the loop is in.
     """
 
-    __slots__ = ("_mutex", "_wake", "lock", "sleeps_until", "wakeups")
+    __slots__ = ("_mutex", "_wake", "is_disowned", "lock", "sleeps_until", "wakeups")
 
     _mutex: Lock
 
@@ -31,6 +31,7 @@ class Waker:
         # Any thread, holding _mutex.
         self.sleeps_until = -inf  # Awake.
         self.wakeups = 0
+        self.is_disowned = False  # Set only in a forked child, before it has other threads.
 
     @property
     def asleep(self) -> bool:
@@ -49,6 +50,8 @@ class Waker:
 
     def wake_by(self, deadline: float) -> None:
         """See that the loop is awake at `deadline`, which is -inf for now."""
+        if self.is_disowned:
+            return
         try:
             with self._mutex:
                 if deadline >= self.sleeps_until:
@@ -66,6 +69,11 @@ class Waker:
             self._wake()
         finally:
             self.lock.release()
+
+    def disown(self) -> None:
+        """In a forked child. The selector is the parent's too, and a C mutex may stay held."""
+        self.lock.renew()
+        self.is_disowned = True
 
     def redirect(self, wake: Callable[[], object]) -> None:
         """Once this returns, the old selector may be closed."""
