@@ -1,4 +1,7 @@
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
 
 import anyio
 import pytest
@@ -13,7 +16,7 @@ from channel_support import (
     reset,
     settle,
 )
-from support import echo, serving, until
+from support import BACKSTOP, echo, serving, until
 
 import loopgroup
 from loopgroup.codecs import LineDecoder, TextCodec
@@ -195,3 +198,24 @@ async def test_a_send_on_its_own_loop_yields_and_is_cancelled_whole(make_group, 
         expected = await group.run(main)
     pair[1].settimeout(5)
     assert pair[1].recv(100, socket.MSG_WAITALL) == expected
+
+
+async def test_a_stream_is_closed_to_a_thread_that_inherits_its_dead_loops_id(make_group, ours):
+    async def send():
+        with pytest.raises(anyio.ClosedResourceError):
+            await stream.send(b"x")
+
+    def send_under_trio():
+        all_alive.wait(BACKSTOP)
+        if threading.get_ident() == loops_id:
+            Context().run(anyio.run, send, backend="trio")  # On 3.14t, threads inherit ours.
+            return True
+
+    async with make_group(1) as group:
+        stream = (await group.register(ours)).stream()
+        loops_id = await group.run(threading.get_ident)
+    all_alive = threading.Barrier(16)
+    with ThreadPoolExecutor(all_alive.parties) as threads:
+        tries = [threads.submit(send_under_trio) for _ in range(all_alive.parties)]
+    if not any(each.result() for each in tries):
+        pytest.skip("the system did not reuse the thread's id")

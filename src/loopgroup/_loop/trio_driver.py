@@ -93,8 +93,10 @@ class TrioDriver:
         self._is_queued = False
         timed_out = not run.has_runnable_task() and self._wait_ends <= self._turn.read_clock()
         self._turn.host = self._host  # Outside a tick, a task here would be asyncio's.
-        timeout = run.tick(has_io, timed_out)
-        self._turn.host = None
+        try:
+            timeout = run.tick(has_io, timed_out)
+        finally:
+            self._turn.host = None
         if run.ending is not None:
             self._end(run.ending)
         elif timeout <= 0 or (self._is_manual and timeout < _TRIOS_LONGEST_WAIT):

@@ -47,7 +47,7 @@ cdef class Turn:
     cdef bint _can_skip_poll(self) except -1
     @cython.locals(
         deadline=double, timeout=double, remaining=double, has_work=bint, timers=Timers,
-        armed=cython.longlong,
+        armed=cython.longlong, live=Py_ssize_t,
     )
     cdef double _prepare_to_sleep(self) except? -1
     cdef double read_clock(self) except? -1

@@ -193,14 +193,15 @@ class Turn:
     def _prepare_to_sleep(self) -> float:
         """Return for how long. Unless that is 0, the waker has been told."""
         timers = self.jobs.timers
-        armed = timers.count_ever_armed()
+        # Both, since a timer that is being added may show in one and not yet in the other.
+        armed, live = timers.count_ever_armed(), timers.count()
         deadline = self.next_deadline()
         # Say so before looking, at the clock too: whoever changes what is looked at below,
         # be it a signal handler on this very thread, is then either seen or wakes us.
         self.waker.begin_sleep(deadline)
         timeout = self._max_sleep
         has_work = self.callbacks.has_foreign or self.jobs.is_runnable()
-        if has_work or timers.count_ever_armed() != armed:
+        if has_work or timers.count_ever_armed() != armed or timers.count() != live:
             timeout = 0.0
         elif deadline != FOREVER:
             remaining = deadline - self.read_clock()
@@ -333,6 +334,7 @@ class Turn:
             self.run_step(job)
 
     def close(self) -> None:
+        self.host = None  # A later thread may get this one's id.
         self.callbacks.close()
         self.poller.close()
         self.connections.clear()
