@@ -43,6 +43,11 @@ async def test_a_task_groups_scope_reads_like_the_hosts_own(group):
     assert scope.cancelled_caught
 
 
+def test_a_done_callback_must_be_a_function(loop):
+    with pytest.raises(TypeError, match="fn must be a function, not NoneType"):
+        loop.submit(int).add_done_callback(None, loop=loop)
+
+
 async def test_started_may_be_called_only_once(group):
     def child(task_status):
         task_status.started()

@@ -9,6 +9,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 import outcome
 
+from .._checks import require_function
 from .._errors import LoopClosedError
 from .._interrupts import call_back, protected
 from .cancellation import Ending, wait_for
@@ -124,6 +125,7 @@ class Future(concurrent.futures.Future[T]):
 
         If that loop has stopped by then, `fn` runs on the thread that finished the work.
         """
+        require_function(fn)
 
         def call(future: Any) -> None:
             if loop is not None:

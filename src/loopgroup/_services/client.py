@@ -103,9 +103,10 @@ class Client:
             self._part_ended()
 
     def _connect(self, addresses: Addresses) -> None:
-        self._fd = claims.claim(self._sock)
+        fd = claims.claim(self._sock)
         self._connection = Connection(turn_of(self._loop), self._sock, addresses)
         self._connection.receiver = _Opening(self)
+        self._fd = fd
         self._parts += 1
         if options := self._owner.options.socket_options:
             apply_again(self._sock, options)

@@ -204,10 +204,10 @@ class Job(Runnable):
 
     def run(self) -> None:
         fn, args, context = self.fn, self.args, self._context
-        assert fn is not None and context is not None
         library = self.queue.library
         ending: Ending
         try:
+            assert fn is not None and context is not None
             library.ensure_started()
             result = context.run(fn, *args)
             if type(result) is CoroutineType or isinstance(result, Coroutine):
