@@ -136,11 +136,12 @@ def bulk(bench):
 def scale(bench):
     call = partial(bench.script, "calls.py", warm_up=0)
     return {
-        **{f"timers {count}": partial(call, "timers", count, warm_up=1) for count in TIMER_COUNTS},
         "slow receiver": partial(
             bench.script, "queues.py", "loopgroup", 100, "slow", warm_up=0.5, stretch=50
         ),
         **{f"items {count}": partial(call, "fan_out", count) for count in ITEM_COUNTS},
+        # Last: the two above have no warm-up, and would still be starting while these are timed.
+        **{f"timers {count}": partial(call, "timers", count, warm_up=1) for count in TIMER_COUNTS},
     }
 
 
