@@ -105,10 +105,17 @@ if _typing.TYPE_CHECKING:
     from . import asgi as asgi
     from . import prometheus as prometheus
 else:
+    _LAZY_MODULES = {
+        "asgi": "asgi",
+        "prometheus": "prometheus",
+        # The names by which the released tests, which must still pass, import these.
+        "_anyio_private": "_compat.anyio",
+        "_trio_private": "_compat.trio",
+    }
 
     def __getattr__(name):
-        if name in ("asgi", "prometheus"):
-            return _importlib.import_module(f"{__name__}.{name}")
+        if name in _LAZY_MODULES:
+            return _importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -12,8 +12,8 @@ from typing import Any, Literal
 
 import sniffio
 
-from . import _anyio_private
 from ._aio.private import AsyncioLoop
+from ._compat.anyio import backend_module, register_backend
 from ._group.group import EventLoopGroup
 from ._loop.this_thread import this_thread
 from ._selectors.choice import SelectorOption, selector_opener
@@ -110,7 +110,7 @@ def _test_runner(
 
 
 def register() -> None:
-    if _anyio_private.register_backend(NAME, _derive_backend):
+    if register_backend(NAME, _derive_backend):
         return
 
     def explain(attribute: str) -> Any:
@@ -121,6 +121,6 @@ def register() -> None:
             'with backend_options={"loop_factory": loopgroup.new_event_loop}'
         )
 
-    stand_in = types.ModuleType(_anyio_private.backend_module(NAME))
+    stand_in = types.ModuleType(backend_module(NAME))
     vars(stand_in)["__getattr__"] = explain
     sys.modules[stand_in.__name__] = stand_in

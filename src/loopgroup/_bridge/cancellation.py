@@ -16,7 +16,7 @@ import anyio
 import outcome
 import trio
 
-from .._anyio_private import is_scope_cancellation
+from .._compat.anyio import is_scope_cancellation
 from .._interrupts import protected
 from .waiter import Waiter, in_trio
 

@@ -16,8 +16,8 @@ import outcome
 import trio
 
 from .._aio.private import AsyncioLoop
-from .._anyio_private import backend_module
 from .._bridge.waiter import declare_no_guest
+from .._compat.anyio import backend_module
 from .._turn.clock import ManualTime
 from .._turn.trio_guard import guarded_run
 from .trio_driver import TrioDriver

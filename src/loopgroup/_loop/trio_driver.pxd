@@ -1,7 +1,7 @@
 cimport cython
 
 from .._bridge.waiter cimport Host
-from .._trio_private cimport GuestRun
+from .._compat.trio cimport GuestRun
 from .._turn.callbacks cimport Callbacks, Handle, TimerHandle
 from .._turn.turn cimport Turn
 

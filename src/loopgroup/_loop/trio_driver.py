@@ -11,8 +11,8 @@ import outcome
 import trio
 
 from .._bridge.waiter import Host, current_host
+from .._compat.trio import GuestRun
 from .._selectors.contract import READ
-from .._trio_private import GuestRun
 from .._turn.callbacks import TimerHandle, new_handle
 from .._turn.turn import Turn
 

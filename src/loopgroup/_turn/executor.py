@@ -10,11 +10,11 @@ from typing import Any, ParamSpec, TypeVar, TypeVarTuple, overload
 
 import trio
 
-from .._anyio_private import asyncio_checkpoint_if_cancelled
 from .._bridge.cancellation import wait_for
 from .._bridge.future import CallbackRunner, Future, ScheduledFuture
 from .._bridge.waiter import ThreadWaiter, Waiter, in_trio, running_task
 from .._checks import require_function, require_number, require_seconds
+from .._compat.anyio import asyncio_checkpoint_if_cancelled
 from .._interrupts import protected
 from .job import Job, TimedJob
 from .jobs import WhenFull

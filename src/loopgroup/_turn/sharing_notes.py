@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import traceback
 
-from .._anyio_private import backend_module
 from .._bridge.waiter import in_trio
+from .._compat.anyio import backend_module
 from .wrong_thread import SHARING_REMEDY
 
 _OTHER_LOOP = (
