@@ -11,6 +11,7 @@ import signal
 import threading
 import time
 
+import programs
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -37,6 +38,7 @@ def pytest_configure(config):
     # Hypothesis asks the collector who refers to an object, and no_leaks freezes the answer.
     config.addinivalue_line("filterwarnings", "ignore:It looks like `register_random`")
     config.addinivalue_line("markers", "native: needs the compiled epoll selector")
+    config.addinivalue_line("markers", "needs(*programs): runs these, which may not be installed")
 
 
 def pytest_runtest_setup(item):
@@ -44,6 +46,7 @@ def pytest_runtest_setup(item):
     needs_native = item.get_closest_marker("native") or any(p == "epoll" for p in parameters)
     if needs_native and not HAS_NATIVE and not os.environ.get("CI"):
         pytest.skip("the native selector is not built")
+    programs.require(name for mark in item.iter_markers("needs") for name in mark.args)
 
 
 def pytest_generate_tests(metafunc):

@@ -1,9 +1,9 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from programs import compile_shim
 
 PROGRAM = """
 import ctypes, random, socket, sys, loopgroup
@@ -24,10 +24,9 @@ print(ctypes.c_long.in_dll(ctypes.CDLL(sys.argv[1]), "faults").value)
 
 
 @pytest.mark.native
+@pytest.mark.needs("cc")
 def test_the_native_selector_survives_failing_system_calls(tmp_path):
-    shim = tmp_path / "flaky.so"
-    source = Path(__file__).with_name("flaky_syscalls.c")
-    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", shim, "-ldl"], check=True)
+    shim = compile_shim("flaky_syscalls.c", tmp_path)
     run = subprocess.run(
         [sys.executable, "-c", PROGRAM, shim],
         env={**os.environ, "LD_PRELOAD": str(shim)},

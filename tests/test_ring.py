@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from programs import compile_shim
 from support import BACKSTOP, block_until, parked, tcp_pair
 
 import loopgroup
@@ -172,9 +173,9 @@ def test_a_peer_that_does_not_read_holds_up_no_other_in_its_batch(either_way):
 
 
 @pytest.mark.parametrize("fault", ["setup", "enter", "half"])
+@pytest.mark.needs("cc")
 def test_what_the_ring_refuses_is_done_by_plain_calls(kernel_has_ring, tmp_path, fault):
-    here, shim = Path(__file__).parent, tmp_path / "flaky.so"
-    subprocess.run(["cc", "-shared", "-fPIC", here / "flaky_ring.c", "-o", shim], check=True)
+    shim = compile_shim("flaky_ring.c", tmp_path)
     program = (
         "import ctypes, sys, test_ring; test_ring.exchange_many_sizes(80);"
         "print(ctypes.c_long.in_dll(ctypes.CDLL(sys.argv[1]), 'faults').value)"
@@ -183,7 +184,7 @@ def test_what_the_ring_refuses_is_done_by_plain_calls(kernel_has_ring, tmp_path,
     run = subprocess.run(
         [sys.executable, "-c", program, shim],
         env={**os.environ, "LD_PRELOAD": preloaded, "RING_FAULT": fault},
-        cwd=here,
+        cwd=Path(__file__).parent,
         capture_output=True,
         text=True,
         timeout=30,

@@ -1,6 +1,4 @@
 import asyncio
-import os
-import shutil
 import socket
 import ssl
 import subprocess
@@ -22,6 +20,7 @@ from channel_support import (
     read_to_eof,
     settle,
 )
+from programs import program
 from support import BACKSTOP, echo, serving, until
 
 from loopgroup.testing import ManualClock
@@ -285,15 +284,15 @@ async def test_a_protocol_is_served_over_tls(group):
     assert received == [b"TLSv1.3"]
 
 
-@pytest.mark.skipif(not shutil.which("openssl") and "CI" not in os.environ, reason="no openssl")
+@pytest.mark.needs("openssl")
 async def test_openssl_s_client(group, tmp_path):
     async def shout(stream):
         await stream.send((await stream.receive()).upper())
 
     AUTHORITY.cert_pem.write_to_path(tmp_path / "ca.pem")
     async with serving(group.serve_tcp, shout, tls=server_context()) as server:
-        command = ["openssl", "s_client", "-quiet", "-verify_return_error", "-CAfile", "ca.pem"]
-        command += ["-connect", f"127.0.0.1:{server.port}"]
+        command = [program("openssl"), "s_client", "-quiet", "-verify_return_error"]
+        command += ["-CAfile", "ca.pem", "-connect", f"127.0.0.1:{server.port}"]
         done = subprocess.run(
             command, input=b"hello\n", capture_output=True, cwd=tmp_path, timeout=BACKSTOP
         )

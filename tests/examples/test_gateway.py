@@ -9,6 +9,7 @@ from programs import haproxy
 from support import BACKSTOP
 
 
+@pytest.mark.needs("haproxy")
 def test_behind_haproxy_each_name_reaches_its_own_server_and_sigterm_drains(tmp_path):
     authority, trusting = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     authority.configure_trust(trusting)

@@ -24,7 +24,9 @@ def command(name, port, *arguments):
 def subscriber(port, *arguments):
     """Give a function that waits for mosquitto_sub to end, and returns what it was sent."""
     subscribe = command("mosquitto_sub", port, "-d", "-W", BACKSTOP, "-F", "> %q %t %p", *arguments)
-    with running("stdbuf", "-oL", *subscribe, stdout=subprocess.PIPE, text=True) as process:
+    with running(
+        program("stdbuf"), "-oL", *subscribe, stdout=subprocess.PIPE, text=True
+    ) as process:
         assert any(line.startswith("Subscribed") for line in process.stdout)
         yield lambda: [line[2:-1] for line in process.stdout if line.startswith("> ")]
 
@@ -34,6 +36,7 @@ def publish(port, topic, qos, *lines):
     subprocess.run(arguments, input="\n".join(lines), text=True, check=True, timeout=BACKSTOP)
 
 
+@pytest.mark.needs("mosquitto_pub", "mosquitto_sub", "stdbuf")
 def test_subscribers_on_both_loops_get_every_message_in_order_at_their_own_qos(port):
     lines = [f"{number}" + "." * (number * 37 % 300) for number in range(500)] + ["." * 70_000]
     count = len(lines) + 1

@@ -1,18 +1,14 @@
-import os
-import shutil
 import subprocess
 
 import pytest
 from example_servers import connect, listening, read_to_eof
+from programs import program
 
 
-@pytest.mark.skipif(
-    not (shutil.which("redis-cli") and shutil.which("redis-benchmark")) and "CI" not in os.environ,
-    reason="needs redis-tools",
-)
+@pytest.mark.needs("redis-cli", "redis-benchmark")
 def test_redis_cli_and_redis_benchmark_lose_no_increment():
-    def run(program, arguments, script=None):
-        command = [program, "-h", "127.0.0.1", "-p", str(port), *arguments.split()]
+    def run(name, arguments, script=None):
+        command = [program(name), "-h", "127.0.0.1", "-p", str(port), *arguments.split()]
         options = {"capture_output": True, "text": True, "timeout": 30, "check": True}
         return subprocess.run(command, input=script, **options).stdout
 

@@ -1,9 +1,7 @@
 import concurrent.futures
 import contextlib
-import os
 import re
 import shlex
-import shutil
 import socket
 import sys
 import threading
@@ -11,9 +9,8 @@ from collections import Counter
 
 import pytest
 from processes import LOOPGROUP, ROOT, Process, asgi, ask, connect, get
+from programs import program
 from support import block_until
-
-HAPROXY = shutil.which("haproxy") or shutil.which("haproxy", path="/usr/sbin")
 
 
 @contextlib.contextmanager
@@ -58,9 +55,8 @@ def reserve_port():
     return sock
 
 
-@pytest.mark.skipif(not HAPROXY and "CI" not in os.environ, reason="needs haproxy")
+@pytest.mark.needs("haproxy")
 def test_a_restart_behind_haproxy_fails_no_request():
-    assert HAPROXY, "CI must install haproxy"
     with contextlib.ExitStack() as stack:
         ports = [stack.enter_context(reserve_port()).getsockname()[1] for _ in range(2)]
         front = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
@@ -74,7 +70,7 @@ def test_a_restart_behind_haproxy_fails_no_request():
         assert [one.port(), two.port()] == ports
         env = {f"LOOPGROUP_SERVER_{n}": f"127.0.0.1:{port}" for n, port in enumerate(ports, 1)}
         env["LOOPGROUP_BIND"] = f"fd@{front.fileno()}"
-        command = [HAPROXY, "-db", "-f", ROOT / "deploy/haproxy.cfg"]
+        command = [program("haproxy"), "-db", "-f", ROOT / "deploy/haproxy.cfg"]
         stack.enter_context(Process(command, env, pass_fds=[front.fileno()]))
 
         assert get(front_port, headers={"X-Forwarded-For": "192.0.2.1"}).endswith(" 127.0.0.1")

@@ -260,6 +260,7 @@ async def test_bad_arguments_are_refused(group, made):
         assert complaint in str(leaves(raised.value))
 
 
+@pytest.mark.needs("redis-server")
 async def test_redis_is_restarted_under_load(group, tmp_path):
     path = tmp_path / "redis"
     command = [program("redis-server"), "--port", 0, "--unixsocket", path, "--save", ""]

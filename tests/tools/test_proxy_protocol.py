@@ -164,6 +164,7 @@ async def test_an_asyncio_protocol_sees_the_clients_addresses(group):
 
 
 @pytest.mark.parametrize(("flag", "tls"), [("send-proxy", False), ("send-proxy-v2", True)])
+@pytest.mark.needs("haproxy")
 async def test_haproxy_passes_on_its_clients_address(group, tmp_path, flag, tls):
     options = {"proxy_protocol": True, "tls": server_context("a.test") if tls else None}
     async with serving(group.serve_tcp, tell_addresses, **options) as server:
@@ -180,6 +181,7 @@ async def test_haproxy_passes_on_its_clients_address(group, tmp_path, flag, tls)
 
 
 @pytest.mark.parametrize("flag", ["send-proxy", "send-proxy-v2"])
+@pytest.mark.needs("haproxy")
 async def test_haproxys_health_checks_pass(group, tmp_path, flag):
     async def greet(stream):
         greeted.append(stream.channel.local_address)

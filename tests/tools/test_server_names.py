@@ -37,6 +37,7 @@ def record(body):
     return b"\x16\3\1" + len(body).to_bytes(2) + body
 
 
+@pytest.mark.needs("openssl")
 async def test_openssl_is_shown_the_certificate_for_its_name(group):
     tls = {**CONTEXTS, None: server_context("default.test")}
     async with serving(group.serve_tcp, echo, tls=tls) as server:
@@ -54,6 +55,7 @@ async def test_openssl_is_shown_the_certificate_for_its_name(group):
             assert f"CN={shown}\n" in s_client(server, name), name
 
 
+@pytest.mark.needs("openssl")
 async def test_with_no_default_an_unknown_name_or_none_gets_an_alert(group, caplog):
     caplog.set_level(logging.DEBUG, "loopgroup")
     async with serving(group.serve_tcp, echo, tls=CONTEXTS) as server:

@@ -58,6 +58,7 @@ async def test_smtplib_upgrades(group):
     assert heard == UPGRADED
 
 
+@pytest.mark.needs("openssl")
 async def test_openssl_upgrades(group):
     async with mail_server(group) as (server, heard):
         command = [program("openssl"), "s_client", "-quiet", "-starttls", "smtp"]
