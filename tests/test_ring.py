@@ -88,17 +88,27 @@ def exchange_many_sizes(count):
         return rings()
 
 
-@pytest.fixture
-def kernel_has_ring(monkeypatch):
-    monkeypatch.delenv("LOOPGROUP_URING", raising=False)
+def require_no_filter():
+    if "Seccomp:\t2" in Path("/proc/self/status").read_text():
+        pytest.skip("a seccomp filter is in force")
+
+
+def require_ring():
+    require_no_filter()
     layout = ctypes.create_string_buffer(120)  # struct io_uring_params, with the selector's flags.
     struct.pack_into("III", layout, 0, 0, 0, 0x180)
     if (fd := ctypes.CDLL(None).syscall(425, 1, layout)) < 0:
-        pytest.skip("this kernel or sandbox refuses io_uring")
+        pytest.skip("this kernel refuses io_uring")
     os.close(fd)
 
 
-@pytest.fixture(params=["0", "1"])
+@pytest.fixture
+def kernel_has_ring(monkeypatch):
+    monkeypatch.delenv("LOOPGROUP_URING", raising=False)
+    require_ring()
+
+
+@pytest.fixture(params=["0", ""], ids=["off", "default"])
 def either_way(request, monkeypatch):
     monkeypatch.setenv("LOOPGROUP_URING", request.param)
 

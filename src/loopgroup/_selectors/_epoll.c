@@ -7,13 +7,13 @@
 #include "accept.h" /* First, since it includes Python.h. */
 #include "batch.h"
 #include "datagrams.h"
+#include "wait.h"
 #include <structmember.h>
 
 #include <errno.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -25,8 +25,8 @@ typedef struct {
     PyObject_HEAD
     int epoll_fd;
     int wake_fd;
-    int coarse_timeouts; /* The kernel, or a sandbox, refuses epoll_pwait2. */
-    int most_events;     /* To ask of the next wait. */
+    int tries_pwait2;
+    int most_events; /* To ask of the next wait. */
     double waited;
     char interrupted;
     Caller caller;
@@ -44,35 +44,6 @@ monotonic(void)
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
-
-/* For timeouts: waking early would make the loop spin until its timer is due. */
-static long long
-round_up(double positive)
-{
-    long long whole = (long long)positive;
-    return whole + (whole < positive);
-}
-
-static int
-wait_for_events(Epoll *self, double timeout)
-{
-    if (timeout <= 0) {
-        return epoll_wait(self->epoll_fd, self->events, self->most_events, timeout < 0 ? -1 : 0);
-    }
-#if defined(SYS_epoll_pwait2) && defined(__LP64__)
-    if (!self->coarse_timeouts) {
-        long long nanoseconds = round_up(timeout * 1e9);
-        struct timespec span = {nanoseconds / 1000000000, nanoseconds % 1000000000};
-        long count = syscall(SYS_epoll_pwait2, self->epoll_fd, self->events, self->most_events,
-                             &span, NULL, 0);
-        if (count >= 0 || (errno != ENOSYS && errno != EPERM)) {
-            return (int)count;
-        }
-        self->coarse_timeouts = 1;
-    }
-#endif
-    return epoll_wait(self->epoll_fd, self->events, self->most_events, (int)round_up(timeout * 1e3));
 }
 
 static int
@@ -221,7 +192,8 @@ Epoll_exchange(PyObject *object, PyObject *const *args, Py_ssize_t nargs)
         timeout = 0;
     }
     double started = timeout == 0 ? 0 : monotonic();
-    count = wait_for_events(self, timeout);
+    count = wait_for_events(self->epoll_fd, self->events, self->most_events, timeout,
+                            &self->tries_pwait2);
     error = errno;
     self->interrupted = count < 0 && error == EINTR;
     self->waited = timeout == 0 ? 0 : monotonic() - started;
@@ -316,8 +288,8 @@ static PyObject *
 Epoll_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
 {
     Py_ssize_t read_limit, arena_size;
-    int tries_ring = 0;
-    if (!PyArg_ParseTuple(args, "nn|p", &read_limit, &arena_size, &tries_ring)) {
+    int tries_ring, tries_pwait2;
+    if (!PyArg_ParseTuple(args, "nnpp", &read_limit, &arena_size, &tries_ring, &tries_pwait2)) {
         return NULL;
     }
     if (read_limit < 1 || arena_size < MAX_EVENTS * LINE) { /* A read of 0 would look like EOF. */
@@ -329,6 +301,7 @@ Epoll_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
         return NULL;
     }
     self->epoll_fd = self->wake_fd = -1;
+    self->tries_pwait2 = tries_pwait2;
     self->most_events = MAX_EVENTS;
     self->caller.read_limit = (size_t)read_limit;
     self->caller.arena_size = (size_t)arena_size;

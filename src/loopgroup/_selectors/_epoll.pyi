@@ -11,7 +11,7 @@ from .contract import Addresses, Datagram, Events, Payload, Sends
 
 class Epoll:
     def __init__(
-        self, read_limit: int, turn_read_limit: int, tries_ring: bool = False, /
+        self, read_limit: int, turn_read_limit: int, tries_ring: bool, tries_pwait2: bool, /
     ) -> None: ...
     @property
     def name(self) -> str: ...

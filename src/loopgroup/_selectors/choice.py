@@ -32,8 +32,8 @@ def selector_opener(option: SelectorOption) -> Callable[[], Selector]:
                 "the native epoll selector is not built: it needs Linux, and a C compiler "
                 "when loopgroup is installed; use selector='auto' or 'portable'"
             )
-        tries_ring = _allows_ring()
-        return lambda: Epoll(READ_LIMIT, TURN_READ_LIMIT, tries_ring)
+        setting = _ring_setting()
+        return lambda: _open_native(setting)
     if option not in _STANDARD or not hasattr(selectors, _STANDARD[option]):
         raise ValueError(
             f"no selector {option!r} on this system: use 'auto', 'epoll', 'portable', 'poll', "
@@ -43,11 +43,30 @@ def selector_opener(option: SelectorOption) -> Callable[[], Selector]:
     return lambda: PortableSelector(name, getattr(selectors, _STANDARD[name])())
 
 
-def _allows_ring() -> bool:
-    setting = os.environ.get("LOOPGROUP_URING", "").strip() or "1"
-    if setting not in ("0", "1"):
+def _ring_setting() -> str:
+    setting = os.environ.get("LOOPGROUP_URING", "").strip()
+    if setting not in ("", "0", "1"):
         raise ValueError(f"LOOPGROUP_URING must be 0 (off) or 1, not {setting!r}")
-    return setting == "1"
+    return setting
+
+
+def _open_native(ring_setting: str) -> Selector:
+    tries_newer_calls = ring_setting != "0" and not _may_be_filtered()
+    tries_ring = tries_newer_calls or ring_setting == "1"
+    return Epoll(READ_LIMIT, TURN_READ_LIMIT, tries_ring, tries_newer_calls)
+
+
+def _may_be_filtered() -> bool:
+    """Whether a seccomp filter may bind this thread, and so the threads that it starts.
+
+    A filter may kill for a call that it does not know, and cannot be asked whether it would.
+    Trying the call in a child is no safer: it may kill for the fork.
+    """
+    try:
+        with open("/proc/thread-self/status", "rb") as status:
+            return b"\nSeccomp:\t2" in status.read()
+    except OSError:
+        return True
 
 
 def _wrap_custom(selector: object) -> Selector:

@@ -1,16 +1,11 @@
 #include "ring.h"
+#include "kernel.h"
 
-#if __has_include(<linux/io_uring.h>)
-#include <linux/io_uring.h>
-#endif
 #include <errno.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/syscall.h>
 #include <unistd.h>
-
-#if defined(IORING_SETUP_COOP_TASKRUN) && defined(SYS_io_uring_setup)
 
 struct Ring {
     int fd;
@@ -134,24 +129,3 @@ ring_run(Ring *ring, CallKind kind, Call *calls, size_t count)
     __atomic_store_n(SHARED(ring, cq_off.head), next, __ATOMIC_RELEASE);
     return made;
 }
-
-#else /* Built against the headers of an older kernel. */
-
-Ring *
-ring_open(void)
-{
-    return NULL;
-}
-
-void
-ring_close(Ring *ring)
-{
-}
-
-size_t
-ring_run(Ring *ring, CallKind kind, Call *calls, size_t count)
-{
-    return 0;
-}
-
-#endif
