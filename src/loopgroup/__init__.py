@@ -17,7 +17,6 @@ from ._channel.events import ServerDraining
 from ._channel.handler import ChannelHandler
 from ._channel.pipeline import Pipeline
 from ._channel.streams import ByteStream, MessageStream
-from ._channel.trio_stream import TrioStream
 from ._errors import (
     DeadlockError,
     LoopClosedError,
@@ -100,10 +99,11 @@ __all__ = [
     "testing",
 ]
 
-# These need extras, so they are imported at first use, and `import *` leaves them out.
+# These are imported at first use. The modules need extras, so `import *` leaves them out.
 if _typing.TYPE_CHECKING:
     from . import asgi as asgi
     from . import prometheus as prometheus
+    from ._channel.trio_stream import TrioStream
 else:
     _LAZY_MODULES = {
         "asgi": "asgi",
@@ -113,7 +113,12 @@ else:
         "_trio_private": "_compat.trio",
     }
 
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
     def __getattr__(name):
+        if name == "TrioStream":
+            return _importlib.import_module(f"{__name__}._channel.trio_stream").TrioStream
         if name in _LAZY_MODULES:
             return _importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

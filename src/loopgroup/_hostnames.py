@@ -1,7 +1,5 @@
 """Host names as the resolver and TLS take them."""
 
-import idna
-
 
 def to_ascii(name: str) -> str:
     """Encode by IDNA 2008.
@@ -13,6 +11,8 @@ def to_ascii(name: str) -> str:
         raise TypeError(f"a host name must be a str, not {type(name).__name__}")
     if name.isascii():  # Addresses, and names with underscores, which IDNA would refuse.
         return name
+    import idna  # Only now, because most programs never need its tables.
+
     try:
         return idna.encode(name, uts46=True).decode()
     except UnicodeError as error:

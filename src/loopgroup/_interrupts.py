@@ -27,7 +27,7 @@ from threading import get_ident
 from types import FrameType
 from typing import Any, TypeAlias, TypeVar, TypeVarTuple, cast
 
-import trio
+from ._trio import enable_ki_protection
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -69,7 +69,8 @@ def protected(fn: F) -> F:
     checkpoint. asyncio.Runner does the same for all code.
     """
     if inspect.iscoroutinefunction(fn) or inspect.isasyncgenfunction(fn):
-        return trio.lowlevel.enable_ki_protection(fn)
+        enable_ki_protection(fn)
+        return fn
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if not on_main_thread() or _main.is_deferring:

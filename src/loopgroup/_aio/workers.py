@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import anyio.from_thread
 import outcome
-import trio
 
+from .. import _trio as trio
 from .._turn.jobs import JobQueue
 
 T = TypeVar("T")
@@ -41,10 +42,10 @@ def call_on_parent(fn: Callable[[], T]) -> T:
         if not _worker.jobs.post(lambda: reply.set_result(outcome.capture(fn))):
             raise _worker.jobs.lifecycle.closed_error()
         return reply.result().unwrap()
-    for run_sync in (anyio.from_thread.run_sync, trio.from_thread.run_sync):
+    for library in (anyio, trio) if "trio" in sys.modules else (anyio,):
         result: outcome.Outcome[T] | None = None
         with contextlib.suppress(RuntimeError):  # Not one of that library's workers.
-            result = run_sync(outcome.capture, fn)
+            result = library.from_thread.run_sync(outcome.capture, fn)
         if result is not None:
             return result.unwrap()
     return fn()

@@ -14,17 +14,14 @@ from typing import Any, NoReturn, Protocol, TypeAlias
 
 import anyio
 import outcome
-import trio
 
 from .._compat.anyio import is_scope_cancellation
 from .._interrupts import protected
+from .._trio import exception_types
 from .waiter import Waiter, in_trio
 
 # How work ended. None means that it was cancelled.
 Ending: TypeAlias = "outcome.Value[Any] | outcome.Error | None"
-
-CANCELLATIONS = (trio.Cancelled, asyncio.CancelledError)
-INTERRUPTIONS = (*CANCELLATIONS, KeyboardInterrupt)
 
 _ABANDONED = "loopgroup: a second Ctrl-C ended the wait for work that is still running"
 
@@ -33,6 +30,14 @@ class Work(Protocol):
     def request_cancel(self) -> None: ...
 
     def take_ending(self) -> Ending: ...
+
+
+def cancellations() -> tuple[type[BaseException], ...]:
+    return (asyncio.CancelledError, *exception_types("Cancelled"))
+
+
+def interruptions(*others: type[BaseException]) -> tuple[type[BaseException], ...]:
+    return (*cancellations(), KeyboardInterrupt, *others)
 
 
 def contains(error: BaseException | None, test: Callable[[BaseException], bool]) -> bool:
@@ -144,7 +149,7 @@ def keeping(error: BaseException) -> Iterator[None]:
     try:
         yield
     except asyncio.CancelledError as late:
-        if isinstance(error, CANCELLATIONS):
+        if isinstance(error, cancellations()):
             raise
         arm_again(late, error)
 
@@ -165,7 +170,7 @@ async def wait_for(
     requests = cancel_requests()
     try:
         await waiter.wait()
-    except INTERRUPTIONS as interruption:
+    except interruptions() as interruption:
         one_time = one_time_part(interruption, requests)
         work.request_cancel()
         if abandon is not None:
@@ -213,7 +218,7 @@ async def leave_block(
     if error is None:
         try:
             await waiter.wait()
-        except (*INTERRUPTIONS, GeneratorExit) as interruption:
+        except interruptions(GeneratorExit) as interruption:
             cause = interruption
     held = one_time = None
     if cause is not None:
@@ -223,7 +228,7 @@ async def leave_block(
             held = await wait_regardless(waiter, cause)
     if waiter.woken:
         failure = find_failure()
-        if failure is None and not isinstance(error, INTERRUPTIONS):
+        if failure is None and not isinstance(error, interruptions()):
             failure = error
         if failure is not None:
             if pending := held or one_time:

@@ -10,6 +10,7 @@ from typing import Any, Protocol, Self, TypeVar
 import outcome
 
 from .._checks import require_function
+from .._compat.futures import BaseFuture
 from .._errors import LoopClosedError
 from .._interrupts import call_back, protected
 from .cancellation import Ending, wait_for
@@ -60,7 +61,7 @@ class Failure:
             self._source.report_unseen(self.error)
 
 
-class Future(concurrent.futures.Future[T]):
+class Future(BaseFuture[T]):
     """The result of work on a loop. Any thread may use it, and any async code await it.
 
     It is never done while its work still runs. Cancelling `await future` calls
@@ -68,10 +69,7 @@ class Future(concurrent.futures.Future[T]):
     """
 
     # The base class stays "pending" until the work has ended, because it cannot go from
-    # "running" to "cancelled". Its state changes once, after its result, so looking takes
-    # no lock: one that a Ctrl-C could leave held, or that fork() could have caught held.
-
-    _state: str
+    # "running" to "cancelled".
 
     def __init__(self, source: Source) -> None:
         super().__init__()
@@ -80,13 +78,12 @@ class Future(concurrent.futures.Future[T]):
         self._threads = ParkingLot()
         self._tasks = ParkingLot()
         # Set once, by the settling thread, before the future is done.
+        self._ending: Ending = None
         self._failure: Failure | None = None
-
-    def done(self) -> bool:
-        return self._state != "PENDING"
+        super().add_done_callback(_wake_threads)  # First, as the base class wakes its own.
 
     def cancelled(self) -> bool:
-        return self._state.startswith("CANCELLED")
+        return self.done() and self._ending is None
 
     def running(self) -> bool:
         return not self.done() and self._source.is_running()
@@ -107,7 +104,7 @@ class Future(concurrent.futures.Future[T]):
         """Block for the result. Raises `DeadlockError` on a loop that it would wait for."""
         error = self._error("result()", timeout)
         if error is None:
-            return self._result  # type: ignore[return-value]
+            return self._ending.value  # type: ignore[no-any-return, union-attr]
         try:
             raise error
         finally:
@@ -179,9 +176,10 @@ class Future(concurrent.futures.Future[T]):
             raise TimeoutError
         if self.cancelled():
             raise concurrent.futures.CancelledError
-        if self._failure is not None:
-            self._failure.seen = True
-        return self._exception
+        if self._failure is None:
+            return None
+        self._failure.seen = True
+        return self._failure.error
 
     @protected
     def _block(self, call: str, timeout: float | None) -> None:
@@ -200,19 +198,6 @@ class Future(concurrent.futures.Future[T]):
             self._tasks.unpark_all()
         return waiter
 
-    def _invoke_callbacks(self) -> None:
-        self._threads.unpark_all()  # First, as the base class wakes its own.
-        try:
-            super()._invoke_callbacks()  # type: ignore[misc]
-        finally:  # It lets a done callback's BaseException through.
-            self._tasks.unpark_all()
-
-    def _get_snapshot(self) -> Any:
-        # Since Python 3.15, asyncio.wrap_future() reads the failure through this.
-        if self._failure is not None:
-            self._failure.seen = True
-        return super()._get_snapshot()  # type: ignore[misc]
-
 
 class ScheduledFuture(Future[T]):
     """The future of delayed or periodic work.
@@ -223,17 +208,25 @@ class ScheduledFuture(Future[T]):
 
 
 def settle(future: Future[Any], ending: Ending) -> None:
-    if ending is None:
-        try:
-            concurrent.futures.Future.cancel(future)
-        finally:  # Only this tells concurrent.futures.wait() and as_completed().
-            future.set_running_or_notify_cancel()
-    elif isinstance(ending, outcome.Error):
-        future._failure = Failure(future._source, ending.error)
-        future._source.note_failure(future._failure)
-        future.set_exception(ending.error)
-    else:
-        future.set_result(ending.value)
+    future._ending = ending
+    try:
+        if ending is None:
+            try:
+                concurrent.futures.Future.cancel(future)
+            finally:  # Only this tells concurrent.futures.wait() and as_completed().
+                future.set_running_or_notify_cancel()
+        elif isinstance(ending, outcome.Error):
+            future._failure = Failure(future._source, ending.error)
+            future._source.note_failure(future._failure)
+            future.set_exception(ending.error)
+        else:
+            future.set_result(ending.value)
+    finally:  # The base class lets a done callback's BaseException through.
+        future._tasks.unpark_all()
+
+
+def _wake_threads(future: Any) -> None:
+    future._threads.unpark_all()
 
 
 def refuse_deadlock(future: Future[Any], call: str) -> None:

@@ -1,7 +1,6 @@
 cimport cython
 
-cdef object Future, _get_running_loop, _YIELD_TO_ASYNCIO
-cdef object current_task, reschedule, wait_task_rescheduled
+cdef object Future, running_loop, trio, _YIELD_TO_ASYNCIO
 
 cdef class Host:
     cdef object token, _lock

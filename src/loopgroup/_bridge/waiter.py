@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import weakref
-from asyncio import Future, InvalidStateError, _get_running_loop, get_running_loop
+from asyncio import Future, InvalidStateError, get_running_loop
 from asyncio import current_task as current_asyncio_task
 from collections.abc import Awaitable
 from contextvars import Context
@@ -14,9 +14,9 @@ from time import monotonic
 from typing import Any
 
 from sniffio import thread_local as running_library
-from trio.lowlevel import Abort, current_task, current_trio_token, reschedule, wait_task_rescheduled
-from trio.lowlevel import checkpoint as trio_checkpoint
 
+from .. import _trio as trio
+from .._compat.asyncio import running_loop
 from .._interrupts import interruptibly, longest_wait
 from .._locks import Lock
 
@@ -87,10 +87,10 @@ def running_task() -> object:
     """The trio or asyncio task that the caller is in, or None."""
     if in_trio():
         try:
-            return current_task()
+            return trio.lowlevel.current_task()
         except RuntimeError:  # A signal handler, between two tasks.
             return None
-    loop = _get_running_loop()
+    loop = running_loop()
     return None if loop is None else current_asyncio_task(loop)
 
 
@@ -103,11 +103,11 @@ def declare_no_guest() -> Host:
 
 def current_host() -> Host:
     token: object
-    host: Host | None = getattr(_get_running_loop(), "loopgroup_host", None)
+    host: Host | None = getattr(running_loop(), "loopgroup_host", None)
     if host is not None:
         return host
     if in_trio():
-        token = current_trio_token()
+        token = trio.lowlevel.current_trio_token()
         host = _hosts.trio
         if host is None or host.token() is not token:
             host = _hosts.trio = Host(token, True)
@@ -131,7 +131,7 @@ _YIELD_TO_ASYNCIO = _YieldToAsyncio()
 
 def is_trio_task() -> bool:
     """in_trio(), which a loop that has no guest can answer sooner."""
-    return getattr(_get_running_loop(), "loopgroup_host", None) is None and in_trio()
+    return getattr(running_loop(), "loopgroup_host", None) is None and in_trio()
 
 
 def checkpoint() -> Awaitable[None]:
@@ -140,7 +140,7 @@ def checkpoint() -> Awaitable[None]:
 
 
 def checkpoint_under(is_trio: bool) -> Awaitable[None]:
-    return trio_checkpoint() if is_trio else _YIELD_TO_ASYNCIO
+    return trio.lowlevel.checkpoint() if is_trio else _YIELD_TO_ASYNCIO
 
 
 class Waiter:
@@ -163,8 +163,8 @@ class Waiter:
         if self.woken:
             return checkpoint_under(self._host.is_trio)
         if self._host.is_trio:
-            self._parked = current_task()
-            return wait_task_rescheduled(self._abort)
+            self._parked = trio.lowlevel.current_task()
+            return trio.lowlevel.wait_task_rescheduled(self._abort)
         future: Future[None] = Future()
         self._parked = future
         return future
@@ -194,16 +194,16 @@ class Waiter:
             return
         self._parked = None
         if self._host.is_trio:
-            reschedule(parked)
+            trio.lowlevel.reschedule(parked)
             return
         try:
             parked.set_result(None)
         except InvalidStateError:
             pass  # The wait was cancelled.
 
-    def _abort(self, _raise_cancel: object) -> Abort:
+    def _abort(self, _raise_cancel: object) -> trio.lowlevel.Abort:
         self._parked = None
-        return Abort.SUCCEEDED
+        return trio.lowlevel.Abort.SUCCEEDED
 
 
 def new_waiter(host: Host | None) -> Waiter:

@@ -10,19 +10,17 @@ import threading
 from typing import TypeVar
 
 import anyio
-import trio
 
 from .._errors import PeerError, WrongThreadError
+from .._trio import exception_types
 from .mailbox import Mailbox
 
 E = TypeVar("E", bound=BaseException)
 
 _MARK = "_loopgroup_channel"
 # What stream wrappers raise while they handle an error from the stream below.
-_RELAYED = (
-    *(anyio.IncompleteRead, anyio.EndOfStream, anyio.BrokenResourceError),
-    *(trio.BrokenResourceError, trio.ClosedResourceError),
-)
+_RELAYED = (anyio.IncompleteRead, anyio.EndOfStream, anyio.BrokenResourceError)
+_RELAYED_BY_TRIO = ("BrokenResourceError", "ClosedResourceError")
 
 
 def require_loop(mailbox: Mailbox, what: str) -> None:
@@ -44,7 +42,7 @@ def is_peers_doing(serial: int | None, error: BaseException | None) -> bool:
             return bool(getattr(error, _MARK) == serial)
         if isinstance(error, PeerError | anyio.DelimiterNotFound):
             return True
-        if not isinstance(error, _RELAYED):
+        if not isinstance(error, _RELAYED + exception_types(*_RELAYED_BY_TRIO)):
             return False
         error = error.__cause__ or error.__context__
     return False

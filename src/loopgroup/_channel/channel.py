@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 import ssl
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import anyio
 
@@ -25,8 +25,10 @@ from .pipeline import Pipeline
 from .reader import BY_USER
 from .states import Input
 from .streams import CHANNEL, ByteStream, DatagramStream, MessageStream
-from .trio_stream import TrioStream
 from .weights import size_of, snapshot
+
+if TYPE_CHECKING:
+    from .trio_stream import TrioStream
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -216,6 +218,8 @@ class Channel:
 
     def trio_stream(self) -> TrioStream:
         """`stream()` as a `trio.abc.HalfCloseableStream`, with trio's exceptions."""
+        from .trio_stream import TrioStream  # Only now, because it imports trio.
+
         return TrioStream(self.stream())
 
     def _stream_of(self, kind: type[T]) -> T:

@@ -9,7 +9,7 @@ from typing import Any
 
 import outcome
 
-from .._bridge.cancellation import INTERRUPTIONS, Ending, wait_for
+from .._bridge.cancellation import Ending, interruptions, wait_for
 from .._bridge.parking_lot import wait_until
 from .._bridge.waiter import Waiter, checkpoint
 from .._errors import LoopClosedError, PeerError
@@ -218,7 +218,7 @@ async def start_tls(
     try:
         # At once, so that on the channel's loop no read can come before it.
         await operation.perform(begin, at_once=True)
-    except INTERRUPTIONS:
+    except interruptions():
         mailbox.call(core.abort, False)
         raise
 
@@ -238,7 +238,7 @@ async def send_file(core: Core, file: BinaryFile, offset: int, count: int | None
     region.on_done = finish
     try:
         sent: int = await operation.perform(lambda: core.send_file(region), at_once=True)
-    except INTERRUPTIONS:
+    except interruptions():
         if region.sent:
             mailbox.call(core.abort, True)
         raise

@@ -5,8 +5,7 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
-import trio
-
+from .. import _trio as trio
 from .._bridge.waiter import in_trio
 from .._locks import Lock
 

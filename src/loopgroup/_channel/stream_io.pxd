@@ -4,7 +4,7 @@ from .._bridge.waiter cimport Host, Waiter, checkpoint, checkpoint_under, is_tri
 from .core cimport Core
 from .mailbox cimport Mailbox
 
-cdef object NOTHING, cancel_shielded_checkpoint, checkpoint_if_cancelled
+cdef object NOTHING, trio
 
 @cython.final
 cdef class StreamIO:

@@ -9,8 +9,8 @@ from __future__ import annotations
 from typing import Any
 
 import anyio
-from trio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled
 
+from .. import _trio as trio
 from .._bridge.parking_lot import wait_until
 from .._bridge.waiter import checkpoint, checkpoint_under, is_trio_task
 from .blame import input_error, output_error
@@ -84,7 +84,10 @@ class StreamIO:
         is_trio = self._is_trio_task()
         yields_last = is_trio and mailbox.is_owner()
         try:
-            await (checkpoint_if_cancelled() if yields_last else checkpoint_under(is_trio))
+            if yields_last:
+                await trio.lowlevel.checkpoint_if_cancelled()
+            else:
+                await checkpoint_under(is_trio)
             if mailbox.is_owner():
                 mailbox.run_posted()
             if mailbox.is_output_over() or not mailbox.is_writable():
@@ -102,7 +105,7 @@ class StreamIO:
                 args = (snapshot(item), current_sender())
                 mailbox.post(self._core.send_for, args, size_of(item, 0))
             if yields_last:
-                await cancel_shielded_checkpoint()
+                await trio.lowlevel.cancel_shielded_checkpoint()
         finally:
             self.is_sending = False
             if has_waited:

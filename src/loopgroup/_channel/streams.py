@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 from anyio.abc import ObjectStream, SocketStream, UDPSocket
 
-from .._bridge.cancellation import INTERRUPTIONS
+from .._bridge.cancellation import interruptions
 from .._bridge.parking_lot import wait_until
 from .._bridge.waiter import checkpoint
 from . import operations
@@ -87,7 +87,7 @@ class _Stream:
         try:
             await checkpoint()
             await wait_until(watchers, lambda: mailbox.is_closed)
-        except INTERRUPTIONS:
+        except interruptions():
             self.channel.abort()
             with anyio.move_on_after(_ABORT_GRACE, shield=True):
                 await wait_until(watchers, lambda: mailbox.is_closed)

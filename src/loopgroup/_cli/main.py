@@ -5,8 +5,6 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from . import demo
-
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
@@ -20,6 +18,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments[:1] == ["asgi"]:  # uvicorn defines its flags for click, which parses them.
         return _serve_asgi(arguments[1:])
     parser.parse_args(arguments)
+    from . import demo  # Only now, because it imports trio.
+
     return demo.run()
 
 

@@ -1,6 +1,6 @@
 cimport cython
 
-cdef object _INTERRUPTED, running_library
+cdef object _INTERRUPTED, running_library, get_ident
 
 @cython.final
 cdef class GuestRun:

@@ -11,10 +11,9 @@ from typing import Any, Self
 
 import anyio
 import outcome
-import trio
 
 from .._bridge.cancellation import (
-    CANCELLATIONS,
+    cancellations,
     is_ctrl_c,
     is_task_cancel,
     keeping,
@@ -24,6 +23,7 @@ from .._bridge.cancellation import (
 from .._bridge.waiter import Waiter
 from .._interrupts import protected
 from .._locks import Lock
+from .._trio import exception_types
 from .._turn.executor import EventExecutor, turn_of
 from .._turn.job import Job
 from .._turn.jobs import WhenFull
@@ -90,7 +90,7 @@ class Nursery:
             leaving = raised
         self._news.resume()
         # The host's task group would wrap an error again, so it is shown cancellations only.
-        if leaving is None or isinstance(leaving, CANCELLATIONS):
+        if leaving is None or isinstance(leaving, cancellations()):
             kind = None if leaving is None else type(leaving)
             is_caught = await self.host_tasks.__aexit__(kind, leaving, traceback)
             # Before 4.16, anyio can take a Task.cancel() for its scope's own cancellation.
@@ -100,7 +100,7 @@ class Nursery:
             self.host_tasks.cancel_scope.shield = True
             with keeping(leaving):
                 await self.host_tasks.__aexit__(None, None, None)
-        if isinstance(leaving, CANCELLATIONS) and leaving is not original:
+        if isinstance(leaving, cancellations()) and leaving is not original:
             raise_alone(leaving)
         if leaving is not original:
             raise leaving
@@ -200,7 +200,7 @@ class Nursery:
     def _failure(self, body_error: BaseException | None) -> BaseException | None:
         errors, self._errors = self._errors, []
         wraps = errors or (self._wraps_lone_error and not is_ctrl_c(body_error))
-        if wraps and body_error is not None and not isinstance(body_error, CANCELLATIONS):
+        if wraps and body_error is not None and not isinstance(body_error, cancellations()):
             errors.insert(0, body_error)
         return BaseExceptionGroup("failures in a task group", errors) if errors else None
 
@@ -210,7 +210,7 @@ def _without_grouped_cancellations(error: BaseException | None) -> BaseException
     if not isinstance(error, BaseExceptionGroup):
         return error
     cancelled: BaseException | None
-    cancelled, rest = error.split(trio.Cancelled)
+    cancelled, rest = error.split(exception_types("Cancelled"))
     while isinstance(cancelled, BaseExceptionGroup):
         cancelled = cancelled.exceptions[0]
     return error if cancelled is None else rest or cancelled

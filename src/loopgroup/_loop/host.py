@@ -11,8 +11,8 @@ from contextvars import Context
 from typing import Any
 
 import anyio
-import trio
 
+from .. import _trio as trio
 from .._bridge.cancellation import Ending, wait_for
 from .._bridge.future import Failure
 from .._bridge.waiter import Waiter, in_trio

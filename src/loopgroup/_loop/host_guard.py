@@ -16,7 +16,6 @@ from typing import Any
 from .._aio.private import AsyncioLoop
 from .._bridge.waiter import in_trio, running_task
 from .._errors import WrongThreadError
-from .._turn.trio_guard import guarded_run
 from .._turn.wrong_thread import WrongThreadPolicy, pass_on_if_done
 
 
@@ -52,6 +51,8 @@ def guarded_host(policy: WrongThreadPolicy) -> contextlib.AbstractContextManager
     if running_task() is None:
         return contextlib.nullcontext()
     if in_trio():
+        from .trio_guard import guarded_run  # Only now, because it imports trio.
+
         return guarded_run()
     loop = asyncio.get_running_loop()
     # Ours guards itself. Another kind's call_soon_threadsafe might call its call_soon.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import gc
-import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from time import monotonic
@@ -14,10 +13,11 @@ from types import FrameType
 from typing import Any
 
 import anyio
-import trio
 
+from .. import _trio as trio
 from .._channel.channel import Channel
 from .._channel.streams import ByteStream, MessageStream
+from .._compat.asyncio import awaited_by, running_loop
 from .._interrupts import protected
 from .._turn.job import Job, Stage, name_of_task
 from .dump import LoopRecord, TaskDump, TaskRecord
@@ -74,7 +74,7 @@ def _answer(
 
 def _own_tasks(loop: LoopThread) -> Iterator[TaskRecord]:
     jobs = {job.task: job for job in loop.jobs.unfinished_jobs() if job.task is not None}
-    for task, coroutine, parent in [*_asyncio_tasks(loop), *_trio_tasks()]:
+    for task, coroutine, parent in [*_asyncio_tasks(loop), *_trio_tasks(loop)]:
         frames = list(_await_frames(coroutine))
         module = frames[0].f_globals.get("__name__", "") if frames else ""
         module = module or getattr(coroutine, "__module__", "")  # A compiled one's frame is blank.
@@ -87,17 +87,15 @@ def _own_tasks(loop: LoopThread) -> Iterator[TaskRecord]:
 def _asyncio_tasks(loop: LoopThread) -> Iterator[tuple[object, object, object]]:
     tasks = {id(task): task for task in asyncio.all_tasks(loop.aio)}
     parents = {}
-    if not trio.lowlevel.in_trio_run() and asyncio._get_running_loop() is loop.aio:
+    if loop.options.library == "asyncio" and running_loop() is loop.aio:
         parents = {info.id: tasks.get(info.parent_id or 0) for info in anyio.get_running_tasks()}
     for key, task in tasks.items():
-        parent: object = parents.get(key)
-        if sys.version_info >= (3, 14) and parent is None:
-            parent = next(iter(getattr(task, "_asyncio_awaited_by", None) or ()), None)
-        yield task, task.get_coro(), parent
+        yield task, task.get_coro(), parents.get(key) or next(iter(awaited_by(task)), None)
 
 
-def _trio_tasks() -> Iterator[tuple[object, object, object]]:
-    root = trio.lowlevel.current_root_task() if trio.lowlevel.in_trio_run() else None
+def _trio_tasks(loop: LoopThread) -> Iterator[tuple[object, object, object]]:
+    has_guest = loop.options.library == "trio" and trio.lowlevel.in_trio_run()
+    root = trio.lowlevel.current_root_task() if has_guest else None
     pending = [] if root is None else [root]
     while pending:
         parent = pending.pop()

@@ -13,7 +13,7 @@ import traceback
 import weakref
 from collections.abc import Callable
 from contextvars import Context
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import sniffio
 from anyio.lowlevel import EventLoopToken, current_token
@@ -28,10 +28,13 @@ from .._turn.callbacks import new_handle
 from .._turn.executor import submit_unbounded
 from .._turn.lifecycle import Phase
 from .._turn.turn import Turn
-from .libraries import AsyncioTasks, TrioGuest
+from .libraries import AsyncioTasks
 from .options import Options
 from .teardown import Teardown
 from .this_thread import LocalValues, this_thread
+
+if TYPE_CHECKING:
+    from .trio_guest import TrioGuest
 
 
 class LoopState(enum.Enum):
@@ -63,11 +66,7 @@ class LoopThread:
         self.jobs = self.turn.jobs
         # In an empty context, or the loop would keep its maker's context variables alive.
         self.aio: AsyncioLoop = Context().run(AsyncioLoop, self.turn)
-        self.library = (
-            Context().run(TrioGuest, self.aio, self._publish_token, options.clock, self._crash)
-            if options.library == "trio"
-            else AsyncioTasks(self.aio, self._publish_token)
-        )
+        self.library = Context().run(self._open_library)
         self.teardown = Teardown(self.aio)
         self._end = Promise(self.jobs.refuse_deadlock)
         self.termination = self._end.future
@@ -90,6 +89,13 @@ class LoopThread:
             options.clock.attach(self)
         with _living_lock:
             _living.add(self)
+
+    def _open_library(self) -> AsyncioTasks | TrioGuest:
+        if self.options.library == "asyncio":
+            return AsyncioTasks(self.aio, self._publish_token)
+        from .trio_guest import TrioGuest  # Only now, because it imports trio.
+
+        return TrioGuest(self.aio, self._publish_token, self.options.clock, self._crash)
 
     # ---- Any thread ----
 

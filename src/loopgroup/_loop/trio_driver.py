@@ -11,7 +11,7 @@ import outcome
 import trio
 
 from .._bridge.waiter import Host, current_host
-from .._compat.trio import GuestRun
+from .._compat.trio import take_over
 from .._selectors.contract import READ
 from .._turn.callbacks import TimerHandle, new_handle
 from .._turn.turn import Turn
@@ -20,7 +20,10 @@ _TRIOS_LONGEST_WAIT = 86400.0
 
 
 class TrioDriver:
-    """The loop's selector watches trio's, and one of the loop's timers stands for its deadlines."""
+    """The loop's selector watches trio's, and one of the loop's timers stands for its deadlines.
+
+    With a trio that cannot be driven so, the guest runs in trio's public mode.
+    """
 
     def __init__(
         self,
@@ -43,29 +46,38 @@ class TrioDriver:
         self._wait_ends = inf
         self._timer: TimerHandle | None = None
 
-        async def main_if_watched() -> None:
-            if is_watched:
+        async def main_unless_refused() -> None:
+            if not is_refused:
                 self._host = current_host()
                 await main()
 
-        ticks: list[object] = []
+        def post(tick: Callable[[], object]) -> None:
+            if first_tick:  # Trio is driving the run after all.
+                self._callbacks.call_soon_threadsafe(tick, context=self._context)
+            else:
+                first_tick.append(tick)
+
+        first_tick: list[Callable[[], object]] = []
+        is_refused = False
         Context().run(
             trio.lowlevel.start_guest_run,
-            main_if_watched,
-            run_sync_soon_threadsafe=ticks.append,
+            main_unless_refused,
+            run_sync_soon_threadsafe=post,
             done_callback=on_end,
             host_uses_signal_set_wakeup_fd=True,
             clock=clock,
         )
-        self._run = GuestRun(ticks.pop(), self._tick_soon)
+        run = take_over(first_tick[0], self._tick_soon)
+        if run is None:
+            return post(first_tick[0])
+        self._run = run
         try:
             turn.poller.add_callback(self._run.fd, READ, new_handle(self._note_io, (), Context()))
         except OSError:
-            is_watched = False
+            is_refused = True
             while self._run.ending is None:
                 self._run.tick(has_io=True, timed_out=False)
             raise
-        is_watched = True
         self._tick_soon()
 
     def _tick_soon(self) -> None:

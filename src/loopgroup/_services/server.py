@@ -7,7 +7,7 @@ from typing import Any
 
 import anyio
 
-from .._bridge.cancellation import INTERRUPTIONS, raise_alone, wait_regardless
+from .._bridge.cancellation import interruptions, raise_alone, wait_regardless
 from .._bridge.waiter import Waiter
 from .._checks import require_seconds
 from .._interrupts import protected
@@ -78,7 +78,7 @@ class Server:
                 for dependent in service.dependents:
                     await dependent.drained.wait()
                 return
-        except INTERRUPTIONS as interruption:
+        except interruptions() as interruption:
             service.cut()
             if this_thread.loop is not None:
                 raise  # The caller may be one of the handlers, and would wait for itself.

@@ -10,7 +10,7 @@ from typing import Generic, Self, TypeVar
 from anyio.abc import ObjectReceiveStream, ObjectSendStream
 from anyio.streams.memory import MemoryObjectStreamStatistics
 
-from .._bridge.cancellation import INTERRUPTIONS, arm_again, cancel_requests, one_time_part
+from .._bridge.cancellation import arm_again, cancel_requests, interruptions, one_time_part
 from .._bridge.waiter import checkpoint, running_task
 from .._interrupts import protected
 from .buffer import Buffer, End, Request
@@ -80,7 +80,7 @@ class MemoryObjectSendStream(_Stream, ObjectSendStream[T_contra]):
             try:
                 await request.wait()
             except BaseException as error:
-                if not _leave(self._buffer, request) or not isinstance(error, INTERRUPTIONS):
+                if not _leave(self._buffer, request) or not isinstance(error, interruptions()):
                     raise
                 # Too late, and a caller that was told otherwise would send it again.
                 if held := one_time_part(error, requests):
@@ -111,7 +111,7 @@ class MemoryObjectReceiveStream(_Stream, ObjectReceiveStream[T_co]):
                 await request.wait()
             except BaseException as error:
                 # A scope cancels again at the next checkpoint, so an item can be returned.
-                if not isinstance(error, INTERRUPTIONS) or one_time_part(error, requests):
+                if not isinstance(error, interruptions()) or one_time_part(error, requests):
                     _give_up_receiving(self._buffer, request)
                     raise
                 if not _leave(self._buffer, request):

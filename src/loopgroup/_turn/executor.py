@@ -8,8 +8,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar, TypeVarTuple, overload
 
-import trio
-
+from .. import _trio as trio
 from .._bridge.cancellation import wait_for
 from .._bridge.future import CallbackRunner, Future, ScheduledFuture
 from .._bridge.waiter import ThreadWaiter, Waiter, in_trio, running_task

@@ -15,10 +15,9 @@ from typing import Any, Protocol
 
 import anyio
 import outcome
-import trio
 from sniffio import current_async_library_cvar
 
-from .._bridge.cancellation import CANCELLATIONS, Ending
+from .._bridge.cancellation import Ending, cancellations
 from .._bridge.future import Failure, Future, settle
 from .._bridge.waiter import running_task
 from .._interrupts import protected
@@ -279,7 +278,7 @@ def report_failure(job: Job) -> None:
 
 
 def name_of_task(task: Any) -> str:
-    name: str = task.name if isinstance(task, trio.lowlevel.Task) else task.get_name()
+    name: str = task.get_name() if hasattr(task, "get_name") else task.name
     if name.startswith("Task-"):  # asyncio's own choice says nothing.
         return f"{_name_of(task.get_coro())} ({name})"
     return name
@@ -292,13 +291,13 @@ def _name_of(coroutine: object) -> str:
 def _ending_of(error: BaseException, was_told_to_stop: bool = False) -> Ending:
     """A cancellation means nothing outside its own task, so it never leaves as an error."""
     explain_sharing(error)
-    kinds: tuple[type[BaseException], ...] = CANCELLATIONS
+    kinds = cancellations()
     if was_told_to_stop:  # Work that it awaited may have been cancelled just before it was.
         kinds += (concurrent.futures.CancelledError,)
     if isinstance(error, kinds):
         return None
     if isinstance(error, BaseExceptionGroup):
-        cancellations, rest = error.split(kinds)
-        if cancellations is not None:
+        cancelled, rest = error.split(kinds)
+        if cancelled is not None:
             return None if rest is None else outcome.Error(rest)
     return outcome.Error(error)

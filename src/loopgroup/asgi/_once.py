@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 import anyio
 
-from .._bridge.cancellation import CANCELLATIONS
+from .._bridge.cancellation import cancellations
 from .._bridge.parking_lot import ParkingLot
 from .._checks import require_plain_function
 from .._locks import global_lock
@@ -105,10 +105,10 @@ class _Once(Generic[T]):
         self._changed.unpark_all()
         if not is_owner:
             return await self._leave(error) if self._claim_exit() else None
-        is_cancelled = isinstance(error, CANCELLATIONS)
+        is_cancelled = isinstance(error, cancellations())
         try:
             await self._outlast_others(is_cancelled)
-        except CANCELLATIONS as cancellation:
+        except cancellations() as cancellation:
             if self._claim_exit(as_owner=True, at_once=True) and await self._leave(cancellation):
                 return None
             raise
