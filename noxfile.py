@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import zipfile
 from pathlib import Path
 
 import nox
@@ -15,10 +14,12 @@ nox.options.sessions = ["lint", "tests"]
 nox.options.error_on_missing_interpreters = True
 nox.options.download_python = "never"
 
-RELEASED = "6c265fd"
+RELEASES = ["6c265fd", "9804b78"]
 PYTHONS = ["3.11", "3.12", "3.13", "3.14", "3.14t", "3.15"]
 BEST_SELECTOR = "epoll" if sys.platform == "linux" else "portable"
 IN_PROCESS = "--ignore-glob=*/test_process*.py"
+NEWER_CALLS = ["tests/test_ring.py", "tests/test_native_sandboxes.py"]  # With them, and without.
+CHECK_WHEEL = Path("tests/check_wheel.py").absolute()
 PROJECT = nox.project.load_toml("pyproject.toml")
 SANITIZERS = "-O0 -fsanitize=address,undefined -fno-sanitize-recover=all"
 # Older compilers only warn of these. GCC 14 and later refuse them.
@@ -42,23 +43,21 @@ def build(session, flavour="compiled", **environment):
         installer = "uv" if session.venv_backend == "uv" else "pip"
         command = ["python", "-m", "build", "--installer", installer, "--outdir", folder]
         session.run(*command, env=environment, silent=True)
-    wheel = next(folder.glob("*.whl"))
-    if flavour != "interpreted":
-        require_compiled(session, wheel)
-    return wheel, next(folder.glob("*.tar.gz"))
-
-
-def require_compiled(session, wheel):
-    """A compiler's error does not fail the build: it leaves the modules interpreted."""
-    with zipfile.ZipFile(wheel) as archive:
-        names = archive.namelist()
-    compiled = {name.partition(".")[0] for name in names if name.endswith(".so")}
-    if {name.removesuffix(".pxd") for name in names if name.endswith(".pxd")} - compiled:
-        session.error("the hot modules did not compile: `python -m build` shows the errors")
+    return next(folder.glob("*.whl")), next(folder.glob("*.tar.gz"))
 
 
 def install(session, *others):
     session.install(str(build(session)[0]), *others)
+    if "CI" in os.environ:  # Anyone else may lack a compiler.
+        session.run("python", CHECK_WHEEL)
+
+
+def run_loop_tests(session, *pins):
+    """Interpreted, for what differs in asyncio, ssl or a dependency: compiling adds nothing."""
+    wheel, _ = build(session, "interpreted", LOOPGROUP_INTERPRETED="1")
+    session.install(str(wheel), *pins, *requirements("test"))
+    folders = ["tests/executor", "tests/channels", "tests/backend", "tests/sharing", "tests/tools"]
+    run_tests(session, *folders, IN_PROCESS, f"--selector={BEST_SELECTOR}")
 
 
 def has_commit(name):
@@ -83,13 +82,14 @@ def lint(session):
 
 @nox.session
 def api(session):
-    """Nothing that the last release exported has gone or changed. Needs the git history."""
-    if not has_commit(RELEASED):
+    """Nothing that a release exported has gone or changed. Needs the git history."""
+    if not all(map(has_commit, RELEASES)):
         session.run("git", "fetch", "--unshallow", external=True, success_codes=range(256))
-    if not has_commit(RELEASED):
-        session.skip(f"this copy lacks commit {RELEASED}: run it in a full clone")
+    if not all(map(has_commit, RELEASES)):
+        session.skip(f"this copy lacks one of the commits {RELEASES}: run it in a full clone")
     session.install("griffe")
-    session.run("python", "lint/public_api.py", RELEASED)
+    for release in RELEASES:
+        session.run("python", "lint/public_api.py", release)
 
 
 @nox.session
@@ -128,14 +128,17 @@ def matrix(session):
     tests(session)
 
 
+@nox.session(python=PYTHONS)
+def interpreted(session):
+    """The tests of loops and channels on each supported Python, without the wait to compile."""
+    run_loop_tests(session)
+
+
 @nox.session(python=PYTHONS[0])
 def oldest(session):
     """The oldest dependencies that we declare, with the hot modules interpreted."""
-    wheel, _ = build(session, "interpreted", LOOPGROUP_INTERPRETED="1")
     pins = [each.replace(">=", "==") for each in PROJECT["project"]["dependencies"]]
-    session.install(str(wheel), *pins, *requirements("test"))
-    folders = ["tests/executor", "tests/channels", "tests/backend", "tests/sharing", "tests/tools"]
-    run_tests(session, *folders, IN_PROCESS, f"--selector={BEST_SELECTOR}")
+    run_loop_tests(session, *pins)
 
 
 @nox.session
@@ -144,6 +147,7 @@ def sanitizers(session):
     flags = " ".join([SANITIZERS, *(f"-Werror={name}" for name in NEWER_ERRORS)])
     wheel, _ = build(session, "sanitized", CC="gcc", CFLAGS=flags, LDFLAGS=SANITIZERS)
     session.install(str(wheel), *requirements("test"))
+    session.run("python", CHECK_WHEEL)
     runtime = session.run("gcc", "-print-file-name=libasan.so", silent=True, external=True)
     environment = {
         "LD_PRELOAD": runtime.strip(),
@@ -153,7 +157,7 @@ def sanitizers(session):
     }
     folders = ["tests/channels", "tests/backend", "tests/test_native.py"]
     folders += ["tests/executor/test_turn.py", "tests/executor/test_model.py"]
-    folders.append("tests/test_ring.py")  # With io_uring, and without.
+    folders += NEWER_CALLS
     run_tests(session, *folders, "--host=asyncio", "--selector=epoll", env=environment)
 
 
@@ -173,6 +177,38 @@ def packaging(session):
         session.install(*options, str(source), env=environment)
         if f"the {selector} selector" not in session.run("loopgroup", "demo", silent=True):
             session.error(f"{source} does not run on the {selector} selector")
+        session.run("python", CHECK_WHEEL, success_codes=[0 if source == wheel else 1], silent=True)
+
+    # A compiler that works, but not on the code that Cython writes.
+    command = ["pip", "install", "--force-reinstall", "--no-deps", "--no-cache-dir", sdist]
+    environment = {"CFLAGS": "-O0 -DCYTHON_INLINE=@"}
+    output = session.run(*command, env=environment, success_codes=[1], silent=True)
+    if "loopgroup did not compile" not in output:
+        session.error(f"a module's failure to compile is not explained:\n{output}")
+
+
+@nox.session(python="3.14")
+def platforms(session):
+    """The native selector compiles for Arm and musl, and loses nothing by old headers.
+
+    Needs x86-64, micromamba, and Debian's gcc-aarch64-linux-gnu and musl-tools.
+    """
+    folder = Path(session.create_tmp()).absolute()
+    where = "import sysconfig; print(sysconfig.get_path('include'))"
+    include = session.run("python", "-c", where, silent=True).strip()
+    sources = sorted(Path("src/loopgroup/_selectors").glob("*.c"))
+    flags = ["-shared", "-fPIC", "-O2", "-Wall", "-Werror", "-isystem", include]
+    for compiler in ["aarch64-linux-gnu-gcc", "musl-gcc"]:
+        session.run(compiler, *flags, *sources, "-o", folder / f"{compiler}.so", external=True)
+
+    # The headers of manylinux_2_28, which wheels are built with.
+    create = ["micromamba", "create", "-q", "-y", "-p", folder / "old", "-c", "conda-forge"]
+    session.run(*create, "sysroot_linux-64=2.28", external=True, silent=True)
+    headers = folder / "old/x86_64-conda-linux-gnu/sysroot/usr/include"
+    old = f"-nostdinc -isystem {headers} -iwithprefix include"  # The last is the compiler's own.
+    wheel, _ = build(session, "old-headers", LOOPGROUP_INTERPRETED="1", CFLAGS=old)
+    session.install(str(wheel), *requirements("test"))
+    run_tests(session, *NEWER_CALLS)
 
 
 @nox.session

@@ -11,7 +11,7 @@ permissions:
 jobs:
   nox:
     runs-on: ubuntu-latest
-    timeout-minutes: 20
+    timeout-minutes: 30
     strategy:
       fail-fast: false
       matrix:
@@ -23,10 +23,10 @@ jobs:
           - { python: "3.14t", sessions: "matrix-3.14t soak-3.14t" }
           - { python: "3.15", sessions: "matrix-3.15 soak-3.15" }
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
-          fetch-depth: 0 # The api session compares with the last release.
-      - uses: actions/setup-python@v5
+          fetch-depth: 0 # The api session compares with the releases.
+      - uses: actions/setup-python@v7
         with:
           python-version: ${{ matrix.python }}
       - run: sudo apt-get update
@@ -34,15 +34,42 @@ jobs:
       - run: python -m pip install "nox[uv]"
       - run: nox --default-venv-backend uv --sessions ${{ matrix.sessions }}
 
+  macos:
+    # macOS is not supported yet, so its failure stops nothing.
+    continue-on-error: true
+    runs-on: macos-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
+        with:
+          python-version: "3.14"
+      - run: python -m pip install "nox[uv]"
+      - run: >-
+          nox --default-venv-backend uv --sessions tests --
+          --selector=portable -m "not native and not needs" -k "not epoll"
+
+  sdist:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v7
+      - run: pipx run build --sdist
+      - uses: actions/upload-artifact@v7
+        with:
+          name: sdist
+          path: dist/*.tar.gz
+
+  # For glibc and musl, on x86-64 and Arm.
   wheels:
     strategy:
+      fail-fast: false
       matrix:
         os: [ubuntu-latest, ubuntu-24.04-arm]
     runs-on: ${{ matrix.os }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - run: pipx run cibuildwheel --output-dir wheelhouse
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: wheels-${{ matrix.os }}
           path: wheelhouse/*.whl
