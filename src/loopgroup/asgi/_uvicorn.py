@@ -1,13 +1,11 @@
-"""Every use of uvicorn, whose protocols, `ServerState` and loaded `Config` are undocumented."""
+"""Loading an app with uvicorn. The rest of the package gets uvicorn's parts from here."""
 
 from __future__ import annotations
 
-import asyncio
 import copy
 import inspect
 import signal
 from collections.abc import Callable
-from email.utils import formatdate
 from types import FrameType
 from typing import Any
 
@@ -21,12 +19,14 @@ except ModuleNotFoundError as missing:
     ) from None
 
 import uvicorn
-from uvicorn.importer import ImportFromStringError, import_from_string
-from uvicorn.main import main
-from uvicorn.server import ServerState
-from uvicorn.supervisors import ChangeReload as ChangeReload
 
-command = main
+from .._compat.uvicorn import ChangeReload as ChangeReload
+from .._compat.uvicorn import ImportFromStringError, import_from_string
+from .._compat.uvicorn import Protocols as Protocols
+from .._compat.uvicorn import ServerState as ServerState
+from .._compat.uvicorn import with_middleware as with_middleware
+
+command = uvicorn.main
 
 # Options that only uvicorn's own server acts on, by prefix, and what to do instead.
 _REFUSED = {
@@ -97,7 +97,7 @@ def call_factory(factory: Any) -> Any:
 
 def find(app: object) -> Any:
     try:
-        return import_from_string(app)
+        return import_from_string(app) if isinstance(app, str) else app
     except (ImportFromStringError, ModuleNotFoundError) as error:
         if isinstance(error, ModuleNotFoundError) and not str(app).startswith(f"{error.name}."):
             raise  # The app was found, and imports something that is missing.
@@ -105,13 +105,6 @@ def find(app: object) -> Any:
             f"cannot load {app!r}: {str(error).rstrip('.')}; "
             "name the app as module:attribute, and check that the module can be imported"
         ) from error
-
-
-def with_middleware(loaded: Config, wrap: Callable[[Any], object]) -> Config:
-    """A copy, whose protocols call `wrap(app)` instead of the app."""
-    config = copy.copy(loaded)
-    config.loaded_app = wrap(loaded.loaded_app)
-    return config
 
 
 class ExitNotice(uvicorn.Server):
@@ -134,59 +127,3 @@ class ExitNotice(uvicorn.Server):
         """Tell them of a drain that no signal began."""
         if not self.should_exit:
             self.handle_exit(signal.SIGTERM, None)
-
-
-class Protocols:
-    """One loop's HTTP and WebSocket connections. That loop's thread only."""
-
-    def __init__(self, config: Config, app_state: dict[str, Any]) -> None:
-        self._config = config
-        self._app_state = app_state
-        self._state = ServerState()
-        self._spared: set[object] = set()
-        self._dismissed: set[object] = set()
-
-    @property
-    def tasks(self) -> set[asyncio.Task[None]]:
-        """The calls of the app that are under way. They can outlive their connections."""
-        return self._state.tasks
-
-    def create(self) -> asyncio.Protocol:
-        return self._config.http_protocol_class(  # type: ignore[call-arg]
-            config=self._config, server_state=self._state, app_state=self._app_state
-        )
-
-    def refresh_headers(self) -> None:
-        date = [(b"date", formatdate(usegmt=True).encode())] if self._config.date_header else []
-        self._state.default_headers = date + self._config.encoded_headers
-
-    def retire(self, within: float) -> None:
-        """Have each HTTP connection, and any new one, close after its next response."""
-        self._state.lame_duck = True
-        for connection in list(self._state.connections):
-            connection.retire(within=within)
-
-    def has_http_connections(self) -> bool:
-        return not all(map(self._is_websocket, self._state.connections))
-
-    def dismiss(self) -> None:
-        """Close idle connections and WebSockets, and have the rest close after their response.
-
-        One that has yet to send its first request is spared until the next call. That
-        request is probably on its way, and clients do not retry on a new connection. So is
-        one that speaks HTTP/2, or may yet, whose client is told to open no more streams.
-        """
-        self._state.lame_duck = True  # Connections made from now on serve one request.
-        for connection in self._state.connections - self._dismissed:
-            if connection.transport.is_closing():
-                continue
-            is_new = not self._is_websocket(connection) and not getattr(connection, "cycle", None)
-            if is_new and connection not in self._spared:
-                self._spared.add(connection)
-                connection.retire(within=0)
-            else:
-                self._dismissed.add(connection)
-                connection.shutdown()
-
-    def _is_websocket(self, connection: object) -> bool:
-        return type(connection) is self._config.ws_protocol_class
