@@ -18,15 +18,13 @@ import os
 import signal
 import sys
 import threading
-
-# The wrappers in `signal` convert to enums, at many times the cost of the calls themselves.
-from _signal import getsignal  # type: ignore[import-not-found]
-from _signal import signal as set_handler
 from collections.abc import Callable
 from threading import get_ident
 from types import FrameType
 from typing import Any, TypeAlias, TypeVar, TypeVarTuple, cast
 
+from ._compat.signal import getsignal
+from ._compat.signal import signal as set_handler
 from ._trio import enable_ki_protection
 
 T = TypeVar("T")

@@ -5,6 +5,8 @@ import os
 import sys
 from types import FunctionType
 
+from ._compat.threading import renew_after_fork
+
 
 class Lock(_thread.RLock):  # type: ignore[misc]
     """Reentrant, because signal handlers and finalizers may run while their thread holds it.
@@ -27,7 +29,7 @@ class Lock(_thread.RLock):  # type: ignore[misc]
 
     def renew(self) -> None:
         """In a forked child, where the thread that may have held it is gone."""
-        self._at_fork_reinit()  # type: ignore[attr-defined]
+        renew_after_fork(self)
 
 
 def is_interpreted(function: object) -> bool:
