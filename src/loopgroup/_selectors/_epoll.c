@@ -63,8 +63,8 @@ static int
 is_read(const Epoll *self, const struct epoll_event *event)
 {
     uint64_t tag = event->data.u64;
-    return TAG_INTEREST(tag) & RECEIVE && readiness(event) & READ &&
-           !is_stale(&self->registry, tag);
+    return readiness(event) & READ && !is_stale(&self->registry, tag) &&
+           is_received(&self->registry, tag);
 }
 
 /* While sockets bring much, take few at a time, so that their bytes are still in the CPU's
@@ -106,7 +106,7 @@ list_events(Epoll *self, int count)
     for (int i = 0; found != NULL && i < count; i++) {
         uint64_t tag = self->events[i].data.u64;
         const Call *read = is_read(self, &self->events[i]) ? next++ : NULL;
-        int mask = readiness(&self->events[i]) & (TAG_INTEREST(tag) & RECEIVE ? WRITE : ~0);
+        int mask = readiness(&self->events[i]) & (read != NULL ? WRITE : ~0);
         int failed = 0;
         if (is_stale(&self->registry, tag)) {
             tag = TAG(STALE, 0, 0);
@@ -235,16 +235,21 @@ Epoll_watch(PyObject *object, PyObject *args)
     if (!PyArg_ParseTuple(args, "iiiO", &fd, &before, &interest, &sock)) {
         return NULL;
     }
+    PyObject *receiver = interest & RECEIVE ? sock : NULL;
+    if ((before ^ interest) == RECEIVE) { /* A transport may pause and resume for each message. */
+        note_receiver(&self->registry, fd, receiver);
+        Py_RETURN_NONE;
+    }
     struct epoll_event event = {
         .events = (interest & READ ? EPOLLIN : 0) | (interest & WRITE ? EPOLLOUT : 0),
-        .data.u64 = TAG(fd, interest, ++self->registry.serial),
+        .data.u64 = TAG(fd, interest & ~RECEIVE, ++self->registry.serial),
     };
     int operation = !before ? EPOLL_CTL_ADD : interest ? EPOLL_CTL_MOD : EPOLL_CTL_DEL;
     /* Removal fails only if the descriptor was closed. If it lives on, is_stale() will tell. */
     if (epoll_ctl(self->epoll_fd, operation, fd, &event) < 0 && interest) {
         return PyErr_SetFromErrno(PyExc_OSError);
     }
-    if (note_registration(&self->registry, event.data.u64, interest & RECEIVE ? sock : NULL) < 0) {
+    if (note_registration(&self->registry, event.data.u64, receiver) < 0) {
         return NULL;
     }
     Py_RETURN_NONE;

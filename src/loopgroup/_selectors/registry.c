@@ -9,6 +9,7 @@ typedef struct {
 typedef struct Registration {
     uint64_t tag;
     PyObject *sock; /* Owned; or NULL, if it is not read here or cannot be checked. */
+    int is_received;
 } Registration;
 
 /* Only a guess, unless the object is one that has been checked. */
@@ -48,10 +49,19 @@ note_registration(Registry *registry, uint64_t tag, PyObject *sock)
     if (make_room(registry, fd) < 0) {
         return -1;
     }
-    int is_checkable = sock != NULL && peek_descriptor(sock) == fd;
     registry->by_fd[fd].tag = TAG_INTEREST(tag) ? tag : 0;
-    Py_XSETREF(registry->by_fd[fd].sock, is_checkable ? Py_NewRef(sock) : NULL);
+    note_receiver(registry, fd, sock);
     return 0;
+}
+
+void
+note_receiver(Registry *registry, int fd, PyObject *sock)
+{
+    if (fd >= 0 && fd < registry->capacity) {
+        int is_checkable = sock != NULL && peek_descriptor(sock) == fd;
+        registry->by_fd[fd].is_received = sock != NULL;
+        Py_XSETREF(registry->by_fd[fd].sock, is_checkable ? Py_NewRef(sock) : NULL);
+    }
 }
 
 void
@@ -83,6 +93,12 @@ is_stale(const Registry *registry, uint64_t tag)
 {
     int fd = TAG_FD(tag);
     return fd >= 0 && (fd >= registry->capacity || registry->by_fd[fd].tag != tag);
+}
+
+int
+is_received(const Registry *registry, uint64_t tag)
+{
+    return TAG_FD(tag) >= 0 && registry->by_fd[TAG_FD(tag)].is_received;
 }
 
 int

@@ -7,7 +7,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-/* An event's user data: a serial number for its registration, its interest, its descriptor. */
+/* An event's user data: a serial number for its registration, what epoll watches, its descriptor. */
 #define TAG(fd, interest, serial) \
     ((uint64_t)(serial) << 35 | (uint64_t)(interest) << 32 | (uint32_t)(fd))
 #define TAG_FD(tag) ((int)(uint32_t)(tag))
@@ -19,14 +19,17 @@ typedef struct {
     uint32_t serial;
 } Registry;
 
-/* `sock` is the object to check before each read, or NULL. */
+/* `sock` is the object to check before each read, or NULL if the descriptor is not read here. */
 int note_registration(Registry *registry, uint64_t tag, PyObject *sock);
+/* Change only that. */
+void note_receiver(Registry *registry, int fd, PyObject *sock);
 void clear_registry(Registry *registry);
 
 /* Ask the socket every time. If it was closed behind our back it answers -1, while a
  * remembered number might by now be someone else's connection. */
 int descriptor_of(const Registry *registry, PyObject *sock, int *fd);
 
-/* These need no GIL. The second takes only a tag that is not stale. */
+/* These need no GIL. All but the first take only a tag that is not stale. */
 int is_stale(const Registry *registry, uint64_t tag);
+int is_received(const Registry *registry, uint64_t tag);
 int is_closed(const Registry *registry, uint64_t tag);
