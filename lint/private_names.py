@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 # These exist to hold the private names of asyncio and trio, which may happen to match ours.
-FOREIGN = {"private.py", "transports.py", "trio.py", "futures.py", "wrong_thread.py"}
+FOREIGN = {"asyncio.py", "trio.py", "futures.py"}
 
 
 def is_private(name: str) -> bool:

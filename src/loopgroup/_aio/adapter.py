@@ -11,7 +11,7 @@ from typing import Any
 from .._channel import closing
 from .._channel.connection import Connection
 from .._channel.outbound import as_bytes
-from .._channel.reader import BY_SENDFILE, BY_SETUP, BY_USER
+from .._channel.reader import BY_CLOSE, BY_SENDFILE, BY_SETUP, BY_USER
 from .._channel.receiver import Receiver
 
 # Compiled, this name is a C function, which an import could not assign to.
@@ -21,52 +21,63 @@ globals()["call_with_in"] = Context.run
 
 class ProtocolAdapter(Receiver):
     def __init__(self, loop: Any, connection: Connection, transport: Any, context: Context) -> None:
+        # Set once, so any thread may read them.
         self.loop = loop
         self.context = context
         self._connection = connection
         self._callbacks = connection.turn.callbacks
+        # Loop thread only: compiled, a read from another could meet an object being freed.
         self._transport = transport
-        self.protocol: Any = None
-        self._is_buffered = self._is_connected = self._is_told_to_pause = False
-        self.is_close_pending = False
-        self.can_half_close = True
-        self.close_timeout = inf  # Counted from the last progress.
-        self.write_refusal: str | None = None
+        self._protocol: Any = None
         self.after_close: Callable[[], None] | None = None
         self.on_error: Callable[[BaseException], None] | None = None
+        # The loop's thread sets these flags and numbers, and any thread may read them.
+        self._is_buffered = self._is_connected = self.is_told_to_pause = False
+        self.is_close_pending = self.has_written_eof = self.is_sending_file = False
+        self.can_half_close = True
+        self.close_timeout = inf  # Counted from the last progress.
         connection.receiver = self
         connection.sends_when_full = connection.allows_truncation = True
         connection.low_water = connection.high_water // 4
 
     def set_protocol(self, protocol: Any) -> None:
-        self.protocol = protocol
+        if self._transport is None:  # The connection has been lost.
+            return
+        self._protocol = self._transport.protocol = protocol
         self._is_buffered = isinstance(protocol, BufferedProtocol)
 
     def connect(self) -> None:
         self._is_connected = True
         try:
-            self.protocol.connection_made(self._transport)
+            self._protocol.connection_made(self._transport)
         except Exception as error:
             if self.on_error is None:
                 raise
-            self._fail(error, "")
+            self.fail(error, "")
         finally:
             self._connection.set_paused(BY_SETUP, False)
 
     def write(self, data: Any) -> None:
-        if self.write_refusal is not None:
-            raise RuntimeError(self.write_refusal)
+        if self.has_written_eof or self.is_sending_file:
+            self.refuse_write()
         if self._callbacks.is_foreign():
             return self._callbacks.hand_over("transport.write()", self.write, as_bytes(data))
         self._connection.write(data)
         self._connection.flush()
+
+    def refuse_write(self) -> None:
+        if self.has_written_eof:
+            raise RuntimeError("Cannot call write() after write_eof()")
+        if self.is_sending_file:
+            raise RuntimeError("unable to write; sendfile is in progress")
 
     # anyio calls these two for each message, so they are here, where they are compiled.
 
     def pause_reading(self) -> None:
         if self._callbacks.is_foreign():
             return self._callbacks.hand_over("transport.pause_reading()", self.pause_reading)
-        self._connection.set_paused(BY_USER, not self.is_closing())
+        if not self.is_closing():
+            self._connection.set_paused(BY_USER, True)
 
     def resume_reading(self) -> None:
         if self._callbacks.is_foreign():
@@ -75,11 +86,12 @@ class ProtocolAdapter(Receiver):
 
     def close(self) -> None:
         connection = self._connection
-        if not self._is_told_to_pause:
+        if not self.is_told_to_pause:
             return closing.close(connection, self.close_timeout)
         # A paused protocol may hold bytes back, and counts on being resumed to write them.
         # Meanwhile input is dropped, or a peer that writes before it reads never would.
         self.is_close_pending = True
+        connection.set_paused(BY_CLOSE, not connection.may_drain())
         connection.set_paused(BY_USER | BY_SENDFILE, False)
         closing.give_up_after(connection, inf, self.close_timeout)
 
@@ -90,11 +102,12 @@ class ProtocolAdapter(Receiver):
             elif self._is_buffered:
                 self.context.run(self._fill_buffers, data)
             else:
-                call_with_in(self.context, self.protocol.data_received, data)  # noqa: F821
+                call_with_in(self.context, self._protocol.data_received, data)  # noqa: F821
         except (SystemExit, KeyboardInterrupt):
             raise
         except BaseException as error:
-            self._fail(error, "Fatal error: the protocol failed to take received data.")
+            method = "buffer_updated" if self._is_buffered else "data_received"
+            self.fail(error, f"Fatal error: protocol.{method}() call failed.")
 
     def _fill_buffers(self, data: bytes) -> None:
         connection = self._connection
@@ -102,13 +115,13 @@ class ProtocolAdapter(Receiver):
         while rest:
             if not self._is_buffered or connection.reader.pauses or self.is_closing():
                 return connection.reader.put_back(bytes(rest))
-            with memoryview(self.protocol.get_buffer(-1)) as view, view.cast("B") as buffer:
+            with memoryview(self._protocol.get_buffer(-1)) as view, view.cast("B") as buffer:
                 count = min(len(buffer), len(rest))
                 if not count:
                     raise RuntimeError("get_buffer() returned an empty buffer")
                 buffer[:count] = rest[:count]
             rest = rest[count:]
-            self.protocol.buffer_updated(count)
+            self._protocol.buffer_updated(count)
 
     def is_closing(self) -> bool:
         return self._connection.closing or self.is_close_pending
@@ -117,11 +130,11 @@ class ProtocolAdapter(Receiver):
         if self.is_close_pending:
             return
         try:
-            keep_open = self.context.run(self.protocol.eof_received)
+            keep_open = self.context.run(self._protocol.eof_received)
         except (SystemExit, KeyboardInterrupt):
             raise
         except BaseException as error:
-            self._fail(error, "Fatal error: protocol.eof_received() call failed.")
+            self.fail(error, "Fatal error: protocol.eof_received() call failed.")
         else:
             if not (keep_open and self.can_half_close):
                 self.close()
@@ -134,17 +147,17 @@ class ProtocolAdapter(Receiver):
 
     def _tell_of_writability(self) -> None:
         must_pause = not self._connection.writable
-        if must_pause == self._is_told_to_pause or self._connection.closed:
+        if must_pause == self.is_told_to_pause or self._connection.closed:
             return
-        self._is_told_to_pause = must_pause
+        self.is_told_to_pause = must_pause
         method = "pause_writing" if must_pause else "resume_writing"
         try:
-            getattr(self.protocol, method)()
+            getattr(self._protocol, method)()
         except (SystemExit, KeyboardInterrupt):
             raise
         except BaseException as error:
             self._report(error, f"protocol.{method}() failed")
-        if self.is_close_pending and not self._is_told_to_pause:
+        if self.is_close_pending and not self.is_told_to_pause:
             self.close()
 
     def on_loop_closing(self) -> None:
@@ -161,18 +174,19 @@ class ProtocolAdapter(Receiver):
         finally:
             self._connection.release_socket()
             after_close = self.after_close
-            self.protocol = self._transport = self.after_close = self.on_error = None
+            self.set_protocol(None)
+            self._transport = self.after_close = self.on_error = None
             if after_close is not None:
                 after_close()
 
     def _tell_of_loss(self, error: BaseException | None) -> None:
         try:
-            if self._is_told_to_pause and not self._connection.lost_output:
-                self.protocol.resume_writing()  # The last bytes went as it closed.
+            if self.is_told_to_pause and not self._connection.lost_output:
+                self._protocol.resume_writing()  # The last bytes went as it closed.
         finally:
-            self.protocol.connection_lost(error)
+            self._protocol.connection_lost(error)
 
-    def _fail(self, error: BaseException, message: str) -> None:
+    def fail(self, error: BaseException, message: str) -> None:
         if self.on_error is not None:
             self.on_error(error)
         elif not isinstance(error, OSError):
@@ -185,6 +199,6 @@ class ProtocolAdapter(Receiver):
                 "message": message,
                 "exception": error,
                 "transport": self._transport,
-                "protocol": self.protocol,
+                "protocol": self._protocol,
             }
         )

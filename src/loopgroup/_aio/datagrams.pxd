@@ -12,6 +12,8 @@ cdef class DatagramBatches:
     cdef object _sock, _family, _transport, _send_alone
     cdef list _unread, _gathered
     cdef bint _may_gather, _is_gathering, _is_queued
+    cdef public bint is_paused
+    cpdef bint is_reading(self) except -1
     cpdef resume(self)
     @cython.locals(deadline=double, unread=list, callbacks=Callbacks)
     cpdef _deliver(self)

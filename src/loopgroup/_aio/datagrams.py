@@ -1,4 +1,7 @@
-"""Batches for asyncio's own datagram transport, on an IP socket. Loop thread only, but sendto()."""
+"""Batches for asyncio's own datagram transport, on an IP socket.
+
+Loop thread only, except for is_reading(), and for sendto() and send_gathered(), which check.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +25,7 @@ class DatagramBatches:
     def __init__(
         self, turn: Turn, sock: socket.socket, transport: Any, send_alone: Callable[..., None]
     ) -> None:
+        # Set once, so any thread may read them.
         self._turn = turn
         self._callbacks = turn.callbacks
         self._sock = sock
@@ -30,9 +34,15 @@ class DatagramBatches:
         self._send_alone = send_alone
         # A connected socket's sends also report errors, which a batch could lose.
         self._may_gather = transport.get_extra_info("peername") is None
+        # Loop thread only.
         self._unread: list[Datagram] = []  # The oldest is last.
         self._gathered: list[Datagram] = []
+        # The loop's thread sets these flags, and any thread may read them.
         self._is_gathering = self._is_queued = False
+        self.is_paused = False
+
+    def is_reading(self) -> bool:
+        return not (self.is_paused or self._transport.is_closing())
 
     def read(self) -> None:
         if self._is_queued:
@@ -47,7 +57,7 @@ class DatagramBatches:
         self._deliver()
 
     def resume(self) -> None:
-        if self._unread and not self._is_queued and self._transport.is_reading():
+        if self._unread and not self._is_queued and self.is_reading():
             self._is_queued = True
             self._callbacks.call_soon(self._deliver)
 
@@ -57,7 +67,7 @@ class DatagramBatches:
         self._is_gathering = self._may_gather and len(unread) > 1
         deadline = monotonic() + SEND_DELAY
         try:
-            while unread and transport.is_reading():
+            while unread and self.is_reading():
                 data, address = unread.pop()
                 transport.get_protocol().datagram_received(data, address)
                 if callbacks.ready or callbacks.has_foreign or monotonic() >= deadline:

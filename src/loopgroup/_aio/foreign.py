@@ -34,8 +34,10 @@ def on_own_loop(method: F) -> F:
     return cast(F, call)
 
 
-def guarded(stock: type) -> Any:
+def guarded(stock: type | None) -> Any:
     """A subclass of one of asyncio's own transports, whose methods are all `on_own_loop`."""
+    if stock is None:  # This asyncio has no such class, so nothing will make one of these.
+        return object
 
     def __init__(self: Any, loop: Any, *args: Any) -> None:
         self._callbacks = loop.turn.callbacks

@@ -1,4 +1,4 @@
-"""The asyncio loop, and the private names of asyncio's that its scheduling relies on.
+"""The asyncio loop.
 
 The stock selector loop keeps DNS, servers, datagrams, pipes, subprocesses and signals.
 These overrides give its turn and its scheduling to a Turn.
@@ -12,12 +12,12 @@ import math
 import selectors
 import threading
 import time
-from asyncio import base_events
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context, copy_context
 from types import NoneType
 from typing import Any
 
+from .._compat.asyncio import bind_hooks, describe_handle, drop_own_frames, run_handle, running_loop
 from .._errors import logger
 from .._selectors.contract import READ, WRITE
 from .._turn.callbacks import Handle, Runnable, new_handle
@@ -25,7 +25,6 @@ from .._turn.job import Job
 from .._turn.poller import Poller
 from .._turn.sharing_notes import explain_sharing
 from .._turn.turn import Turn
-from .foreign import Server
 from .transports import TransportLoop
 from .workers import work_for
 
@@ -35,7 +34,7 @@ _stock_logger = logging.getLogger("asyncio")
 
 
 class _SelectorStandIn:
-    """What stock code expects at `loop._selector`: the reprs of its transports look here."""
+    """What stock code expects of a loop's selector: the reprs of its transports look here."""
 
     def __init__(self, poller: Poller) -> None:
         self._poller = poller
@@ -48,7 +47,7 @@ class _SelectorStandIn:
 
 
 class _ReadyStandIn:
-    """What stock code expects at `loop._ready`. Signals, and in debug mode threads, add here."""
+    """What stock code expects of a loop's queue. Signals, and in debug mode threads, add here."""
 
     def __init__(self, loop: AsyncioLoop) -> None:
         self._loop = loop
@@ -77,44 +76,45 @@ class _ReadinessHandle(Handle):
         self.set_call(None, ())
 
 
+@bind_hooks
 class AsyncioLoop(TransportLoop):
     """A complete asyncio loop whose turn is loopgroup's."""
 
     def __init__(self, turn: Turn) -> None:
         self.turn = turn
-        self._current_handle: asyncio.Handle | None = None
+        self._is_stop_pending = False
         self._last_stock_handle: asyncio.Handle | None = None  # To name a slow step by.
         self.time = turn.now
-        self._run_once = turn.run_some
         turn.jobs.report = self.call_exception_handler
         try:
-            super().__init__(_SelectorStandIn(turn.poller))
+            super().__init__(_SelectorStandIn(turn.poller), _ReadyStandIn(self), turn.run_some)
         except BaseException:
-            self._closed = True
+            self.mark_closed()
             turn.close()
             raise
-        self._ready = _ReadyStandIn(self)
         # The self-pipe is left to carry signals. Until one is wanted it is not watched, so
         # that a loop with no sockets has nothing to poll for.
-        self._remove_reader(self._ssock.fileno())
+        if pipe := self.self_pipe():
+            self.unwatch_reads(pipe[0])
 
     # ---- The turn ----
 
     def run_forever(self) -> None:
-        self._check_closed()
-        self._check_running()
-        self.turn.begin(stopping=self._stopping)
+        if self.is_closed() or self.is_running() or running_loop() is not None:
+            super().run_forever()  # It says what is wrong.
+        self.turn.begin(stopping=self._is_stop_pending)
         self.turn.callbacks.thread_id = threading.get_ident()
         try:
             super().run_forever()
         finally:
             self.turn.callbacks.thread_id = 0
+            self._is_stop_pending = False
 
     def stop(self) -> None:
         if self.turn.callbacks.is_foreign():
             return self.turn.callbacks.hand_over("loop.stop()", self.stop)
         super().stop()
-        self.turn.stopping = True
+        self.turn.stopping = self._is_stop_pending = True
 
     def close(self) -> None:
         if not self.is_closed():
@@ -124,13 +124,18 @@ class AsyncioLoop(TransportLoop):
 
     def disown(self) -> None:
         """In a forked child. The epoll set is shared, so closing would cut the parent off."""
-        self._closed = True
+        self.mark_closed()
+
+    def _require_open(self) -> None:
+        if self.is_closed():
+            raise RuntimeError("Event loop is closed")
 
     def add_signal_handler(self, sig: int, callback: Any, *args: Any) -> None:
         super().add_signal_handler(sig, callback, *args)
-        self._add_reader(self._ssock.fileno(), self._read_from_self)
+        if pipe := self.self_pipe():
+            self.watch_reads(*pipe)
 
-    def _write_to_self(self) -> None:
+    def wake(self) -> None:
         self.turn.waker.wake_by(-math.inf)
 
     # ---- Scheduling ----
@@ -172,22 +177,21 @@ class AsyncioLoop(TransportLoop):
     def _stock_handle(
         self, method: str, callback: Any, args: tuple[Any, ...], context: Context | None
     ) -> asyncio.Handle:
-        self._check_closed()
-        if self._debug:
-            self._check_callback(callback, method)
-        handle: Any = asyncio.Handle(callback, args, self, context)
-        if handle._source_traceback:
-            del handle._source_traceback[-2:]  # Our own frames.
-        return handle  # type: ignore[no-any-return]
+        self._require_open()
+        if self.get_debug():
+            self.check_callback(callback, method)
+        handle = asyncio.Handle(callback, args, self, context)
+        drop_own_frames(handle, 2)
+        return handle
 
     def _run_stock_handle(self, handle: asyncio.Handle) -> None:
         if not handle.cancelled():
-            self._current_handle = handle
-            self._last_stock_handle = handle if self._debug else None
+            self.note_current_handle(handle)
+            self._last_stock_handle = handle if self.get_debug() else None
             try:
-                handle._run()
+                run_handle(handle)
             finally:
-                self._current_handle = None
+                self.note_current_handle(None)
                 del handle  # A traceback may keep this frame, and would form a cycle with its task.
 
     def _run_timed(self, step: Runnable) -> None:
@@ -199,7 +203,7 @@ class AsyncioLoop(TransportLoop):
             # A job is no callback of asyncio's: `blocked_after` is what watches those.
             if took >= self.slow_callback_duration and not isinstance(step, Job):
                 stock = self._last_stock_handle
-                culprit = base_events._format_handle(stock) if stock else repr(step)
+                culprit = describe_handle(stock) if stock else repr(step)
                 _stock_logger.warning("Executing %s took %.3f seconds", culprit, took)
         finally:
             self._last_stock_handle = stock = None
@@ -208,8 +212,8 @@ class AsyncioLoop(TransportLoop):
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:
         if self.turn.handle is None or type(executor) not in (NoneType, ThreadPoolExecutor):
             return super().run_in_executor(executor, func, *args)
-        if self._debug:
-            self._check_callback(func, "run_in_executor")
+        if self.get_debug():
+            self.check_callback(func, "run_in_executor")
         return super().run_in_executor(executor, work_for, self.turn.jobs, func, *args)
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
@@ -233,30 +237,24 @@ class AsyncioLoop(TransportLoop):
 
     # ---- Readers and writers ----
 
-    def _start_serving(
-        self, factory: Any, sock: Any, tls: Any, server: Any, *args: Any, **options: Any
-    ) -> None:
-        server.__class__ = Server
-        super()._start_serving(factory, sock, tls, server, *args, **options)
-
-    def _add_reader(
+    def watch_reads(
         self, fd: Any, callback: Any, *args: Any, context: Context | None = None
     ) -> Handle:
         return self._watch(fd, READ, _ReadinessHandle(callback, args, context))
 
-    def _add_writer(
+    def watch_writes(
         self, fd: Any, callback: Any, *args: Any, context: Context | None = None
     ) -> Handle:
         return self._watch(fd, WRITE, _ReadinessHandle(callback, args, context))
 
-    def _remove_reader(self, fd: Any) -> bool:
+    def unwatch_reads(self, fd: Any) -> bool:
         return self._unwatch(fd, READ)
 
-    def _remove_writer(self, fd: Any) -> bool:
+    def unwatch_writes(self, fd: Any) -> bool:
         return self._unwatch(fd, WRITE)
 
     def _watch(self, fd: Any, direction: int, handle: Handle) -> Handle:
-        self._check_closed()
+        self._require_open()
         if self.turn.callbacks.is_foreign():
             call = f"loop.add_{_WATCHERS[direction]}()"
             self.turn.callbacks.hand_over(call, self._watch, fd, direction, handle)

@@ -1,45 +1,36 @@
-"""asyncio's stream transport, plain or TLS, on a connection. Loop thread only."""
+"""asyncio's stream transport, plain or TLS, on a connection."""
 
 from __future__ import annotations
 
 import asyncio
 import ssl
 import warnings
-from asyncio import trsock
 from collections.abc import Callable, Iterable
 from contextvars import Context
-from functools import cached_property
 from typing import Any
 
 from .._channel.connection import Connection
 from .._channel.file_region import FileRegion
 from .._channel.handshake import shake_hands
 from .._channel.outbound import as_bytes
+from .._channel.ownership import Ownership
 from .._channel.reader import BY_SENDFILE, BY_USER
 from .._channel.states import Output
+from .._compat.asyncio import SocketView, TransportBase, attach_to_server
 from .adapter import ProtocolAdapter
 from .foreign import on_own_loop, require_own_loop
 
 # asyncio's defaults, in seconds.
 _HANDSHAKE_TIMEOUT = 60.0
 _SHUTDOWN_TIMEOUT = 30.0
-_AFTER_EOF = "Cannot call write() after write_eof()"
-_IN_SENDFILE = "unable to write; sendfile is in progress"
-
-_SOCKET_INFO: dict[str, Callable[[Connection], Any]] = {
-    "sockname": lambda connection: connection.local_address,
-    "peername": lambda connection: connection.remote_address,
-}
-_TLS_INFO: dict[str, Callable[[ssl.SSLObject], Any]] = {
-    "ssl_object": lambda session: session,
-    "sslcontext": lambda session: session.context,
-    "peercert": lambda session: session.getpeercert(),
-    "cipher": lambda session: session.cipher(),
-    "compression": lambda session: session.compression(),
-}
 
 
-class SocketTransport(asyncio.Transport):
+class SocketTransport(TransportBase):
+    """Any thread may call asyncio's methods, but a call that changes something is handed over.
+
+    One that only asks reads flags, numbers, and the fields of this class, which is not compiled.
+    """
+
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,
@@ -47,12 +38,24 @@ class SocketTransport(asyncio.Transport):
         protocol: asyncio.BaseProtocol,
         context: Context,
     ) -> None:
-        self._loop = loop
+        # Set once.
+        self.loop = loop
+        self.ownership = connection.ownership = Ownership()
         self._connection = connection
         self._callbacks = connection.turn.callbacks
         self._adapter = ProtocolAdapter(loop, connection, self, context)
-        self._adapter.set_protocol(protocol)
         self.write = self._adapter.write  # type: ignore[method-assign]  # Saves a frame a message.
+        # The loop's thread changes these, and any thread may read them.
+        self.protocol = protocol  # The adapter keeps it equal to its own.
+        self.has_tls = connection.writer.tls is not None
+        self.extra: dict[str, Any] = {
+            "socket": SocketView(connection.sock, self.ownership.share),
+            "sockname": connection.local_address,
+            "peername": connection.remote_address,
+        }
+        self._adapter.set_protocol(protocol)
+        if self.has_tls:
+            self._note_session()
 
     def __repr__(self) -> str:
         state = "closing" if self.is_closing() else "open"
@@ -72,10 +75,19 @@ class SocketTransport(asyncio.Transport):
         self._adapter.after_close = on_closed
         self._adapter.on_error = on_error
 
+    def join(self, server: asyncio.Server | None) -> None:
+        """Count among the server's connections."""
+        if server is not None:
+            try:
+                self.watch(attach_to_server(server, self))
+            except BaseException:  # The server closed while this was being accepted.
+                self.abort()
+                raise
+
     def start(self, waiter: asyncio.Future[None] | None = None) -> None:
         """Tell the protocol of its connection. Not from within a task, whose context it may be."""
         try:
-            if self._adapter.protocol is not None:  # Even if closed, it has yet to hear of that.
+            if self.protocol is not None:  # Even if closed, it has yet to hear of that.
                 self._adapter.context.run(self._adapter.connect)
         finally:
             if waiter is not None and not waiter.done():
@@ -99,6 +111,7 @@ class SocketTransport(asyncio.Transport):
 
         def finish(error: BaseException | None) -> None:
             if error is None:
+                self._note_session()
                 on_success(waiter)
             elif waiter is not None and not waiter.done():
                 is_cut_off = isinstance(error, ssl.SSLEOFError)
@@ -119,20 +132,35 @@ class SocketTransport(asyncio.Transport):
         tls.ahead = ahead + tls.ahead
         self._adapter.close_timeout = shutdown
         self._adapter.can_half_close = False
+        self.has_tls = True
+        self.ownership.is_borrowed = False  # No copy could go on with a session that ends here.
+
+    def _note_session(self) -> None:
+        """Once, since another thread must not call into a session that the loop is using."""
+        tls = self._connection.writer.tls
+        if tls is not None and tls.is_established:
+            session = tls.session
+            self.extra.update(
+                ssl_object=session,
+                sslcontext=session.context,
+                peercert=session.getpeercert(),
+                cipher=session.cipher(),
+                compression=session.compression(),
+            )
 
     async def send_file(self, region: FileRegion, *, is_exclusive: bool) -> int:
         """As on the stock loop, reading is paused meanwhile, unless the protocol resumes it."""
         require_own_loop(self._callbacks, "loop.sendfile()")
         connection, adapter = self._connection, self._adapter
         if connection.output is not Output.OPEN:
-            raise RuntimeError(adapter.write_refusal or "Transport is closing")
-        done: asyncio.Future[BaseException | None] = self._loop.create_future()
+            adapter.refuse_write()
+            raise RuntimeError("Transport is closing")
+        done: asyncio.Future[BaseException | None] = self.loop.create_future()
         region.on_done = lambda error: None if done.done() else done.set_result(error)
         connection.writer.add_region(region)
         connection.follow_up_soon()
         connection.set_paused(BY_SENDFILE, True)
-        if is_exclusive:
-            adapter.write_refusal = _IN_SENDFILE
+        adapter.is_sending_file |= is_exclusive
         try:
             if error := await done:
                 raise error
@@ -141,29 +169,35 @@ class SocketTransport(asyncio.Transport):
             region.end(None)
             region.update_position()
             connection.set_paused(BY_SENDFILE, False)
-            if adapter.write_refusal is _IN_SENDFILE:
-                adapter.write_refusal = None
+            adapter.is_sending_file = False
+
+    # ---- For the private names in TransportBase ----
+
+    def share_socket(self) -> Any:
+        self.ownership.share()
+        return self._connection.sock if self._connection.fd >= 0 else None
+
+    def is_reading_paused(self) -> bool:
+        return bool(self._connection.reader.pauses & (BY_USER | BY_SENDFILE))
+
+    def is_writing_paused(self) -> bool:
+        return self._adapter.is_told_to_pause
+
+    @on_own_loop
+    def force_close(self, error: BaseException | None) -> None:
+        self._connection.abort(error)
+
+    @on_own_loop
+    def fail(self, error: BaseException, message: str) -> None:
+        self._adapter.fail(error, message)
 
     # ---- asyncio's interface ----
 
-    @cached_property
-    def _socket(self) -> trsock.TransportSocket:
-        """Kept, because callers compare it, and two wrappers of one socket are unequal."""
-        return trsock.TransportSocket(self._connection.sock)
-
     def get_extra_info(self, name: str, default: Any = None) -> Any:
-        tls = self._connection.writer.tls
-        if name == "socket":
-            return self._socket
-        if name in _SOCKET_INFO:
-            return _SOCKET_INFO[name](self._connection)
-        if name in _TLS_INFO and tls is not None and tls.is_established:
-            return _TLS_INFO[name](tls.session)
-        return default
+        return self.extra.get(name, default)
 
     def get_protocol(self) -> asyncio.BaseProtocol:
-        protocol: asyncio.BaseProtocol = self._adapter.protocol
-        return protocol
+        return self.protocol
 
     @on_own_loop
     def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
@@ -173,8 +207,7 @@ class SocketTransport(asyncio.Transport):
         return self._adapter.is_closing()
 
     def is_reading(self) -> bool:
-        pauses = self._connection.reader.pauses
-        return not self.is_closing() and not pauses & (BY_USER | BY_SENDFILE)
+        return not (self.is_closing() or self.is_reading_paused())
 
     def pause_reading(self) -> None:
         self._adapter.pause_reading()
@@ -183,7 +216,7 @@ class SocketTransport(asyncio.Transport):
         self._adapter.resume_reading()
 
     def writelines(self, list_of_data: Iterable[bytes | bytearray | memoryview[Any]]) -> None:
-        if self._connection.writer.tls is not None or self._callbacks.is_foreign():
+        if self.has_tls or self._callbacks.is_foreign():
             # As few records as may be; and no other thread's write between the parts.
             list_of_data = [b"".join(map(as_bytes, list_of_data))]
         for data in list_of_data:
@@ -198,7 +231,7 @@ class SocketTransport(asyncio.Transport):
         if self._callbacks.is_foreign():
             self._callbacks.hand_over("transport.write_eof()", self.write_eof)
         elif not self.is_closing():
-            self._adapter.write_refusal = _AFTER_EOF
+            self._adapter.has_written_eof = True
             self._connection.shutdown_output()
 
     def get_write_buffer_size(self) -> int:

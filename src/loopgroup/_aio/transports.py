@@ -1,57 +1,71 @@
-"""The loop's transports, TLS and sendfile, and the private names of asyncio's that they rely on."""
+"""The loop's transports, TLS and sendfile."""
 
 from __future__ import annotations
 
 import asyncio
 import socket
 import ssl
-import sys
-from collections.abc import Callable
 from contextvars import Context, copy_context
-from typing import IO, TYPE_CHECKING, Any
+from functools import partial
+from typing import IO, Any
 
 from .._channel.connection import Connection
 from .._channel.file_region import FileRegion
 from .._channel.linger import linger_before_exit
-from .._channel.opening import open_connection
-from .._channel.sockets import accept
-from .._selectors.contract import Addresses
+from .._channel.sockets import prepare
+from .._compat.asyncio import (
+    DatagramHooks,
+    LoopBase,
+    StockDatagramTransport,
+    StockReadPipeTransport,
+    StockWritePipeTransport,
+    unread_by_stream,
+)
 from .._turn.turn import Turn
+from .accepting import Factory, accept_batch
 from .datagrams import DatagramBatches
-from .foreign import guarded, on_own_loop, require_own_loop
+from .foreign import Server, guarded, on_own_loop, require_own_loop
 from .transport import SocketTransport
 
-if TYPE_CHECKING:  # The stubs leave out the private names.
-    _StockLoop: Any
-    _SENDFILE: Any
-    _Datagrams: Any
-    _ReadPipe: Any
-    _WritePipe: Any
-else:
-    from asyncio import SelectorEventLoop as _StockLoop
-    from asyncio.constants import _SendfileMode as _SENDFILE
-    from asyncio.selector_events import _SelectorDatagramTransport as _Datagrams
-    from asyncio.unix_events import _UnixReadPipeTransport as _ReadPipe
-    from asyncio.unix_events import _UnixWritePipeTransport as _WritePipe
-
-_DatagramTransport = guarded(_Datagrams)
-_ReadPipeTransport = guarded(_ReadPipe)
-_WritePipeTransport = guarded(_WritePipe)
+_DatagramTransport = guarded(StockDatagramTransport)
+_ReadPipeTransport = guarded(StockReadPipeTransport)
+_WritePipeTransport = guarded(StockWritePipeTransport)
 
 
-class _IpDatagramTransport(_DatagramTransport):  # type: ignore[misc, valid-type]
+class _IpDatagramTransport(DatagramHooks, _DatagramTransport):  # type: ignore[misc, valid-type]
     def __init__(self, loop: Any, sock: socket.socket, *args: Any) -> None:
         super().__init__(loop, sock, *args)
         self._batches = DatagramBatches(loop.turn, sock, self, super().sendto)
         self.sendto = self._batches.sendto  # Saves a frame a datagram.
+        self._watch = partial(loop.watch_reads, sock.fileno(), self.read_ready)
+        self._unwatch = partial(loop.unwatch_reads, sock.fileno())
 
-    def _read_ready(self) -> None:
-        self._batches.read()
+    def read_ready(self) -> None:
+        if self._batches.is_paused:  # It paused before asyncio first watched it.
+            self._unwatch()
+        else:
+            self._batches.read()
+
+    def before_force_close(self) -> None:
+        self._batches.send_gathered()
+
+    # Before Python 3.11.4, asyncio's own has none of the next three.
+
+    def is_reading(self) -> bool:
+        return self._batches.is_reading()
+
+    @on_own_loop
+    def pause_reading(self) -> None:
+        if self.is_reading():
+            self._batches.is_paused = True
+            self._unwatch()
 
     @on_own_loop
     def resume_reading(self) -> None:
-        super().resume_reading()
-        self._batches.resume()
+        if self._batches.is_paused and not self.is_closing():
+            self._batches.is_paused = False
+            self._watch()
+            self._batches.resume()
 
     def get_write_buffer_size(self) -> int:
         self._batches.send_gathered()
@@ -62,30 +76,12 @@ class _IpDatagramTransport(_DatagramTransport):  # type: ignore[misc, valid-type
         self._batches.send_gathered()
         super().close()
 
-    def _force_close(self, error: BaseException | None) -> None:
-        self._batches.send_gathered()
-        super()._force_close(error)
 
-
-class _Transport(SocketTransport):
-    """Adds what the stock loop's sendfile(), and libraries that know its transports, look for."""
-
-    _start_tls_compatible = True
-
-    @property
-    def _sendfile_compatible(self) -> Any:
-        return _SENDFILE.TRY_NATIVE if self._connection.writer.tls is None else _SENDFILE.FALLBACK
-
-    @property
-    def _sock(self) -> Any:
-        return self._connection.sock
-
-
-class _SSLTransport(_Transport):
+class _SSLTransport(SocketTransport):
     """One that began in TLS. As on the stock loop, the name of its class says so."""
 
 
-class TransportLoop(_StockLoop):  # type: ignore[misc]
+class TransportLoop(LoopBase):
     """The stock selector loop, with stream transports that sit on a connection."""
 
     turn: Turn
@@ -95,10 +91,10 @@ class TransportLoop(_StockLoop):  # type: ignore[misc]
         connection: Connection,
         protocol: asyncio.BaseProtocol,
         context: Context | None,
-        kind: type[_Transport] = _Transport,
+        kind: type[SocketTransport] = SocketTransport,
     ) -> SocketTransport:
         context = copy_context() if context is None else context
-        transport = self._transports[connection.fd] = kind(self, connection, protocol, context)
+        transport = self.transports[connection.fd] = kind(self, connection, protocol, context)
         return transport
 
     def close(self) -> None:
@@ -107,60 +103,36 @@ class TransportLoop(_StockLoop):  # type: ignore[misc]
                 pass
         super().close()
 
-    def _accept_connection(
+    async def create_connection(self, *args: Any, sock: Any = None, **options: Any) -> Any:
+        return _owning(sock is None, await super().create_connection(*args, sock=sock, **options))
+
+    async def create_unix_connection(self, *args: Any, sock: Any = None, **options: Any) -> Any:
+        opened = await super().create_unix_connection(*args, sock=sock, **options)
+        return _owning(sock is None, opened)
+
+    def start_accepting(
+        self, factory: Factory, sock: Any, tls: Any, server: Any, *args: Any, **options: Any
+    ) -> None:
+        server.__class__ = Server
+        self.stock_start_accepting(factory, sock, tls, server, *args, **options)
+
+    def accept_ready(
         self,
-        factory: Callable[[], asyncio.BaseProtocol],
+        factory: Factory,
         listener: socket.socket,
         sslcontext: ssl.SSLContext | None = None,
         server: Any = None,
         backlog: int = 100,
         *args: Any,
-        **kwargs: Any,
+        **options: Any,
     ) -> None:
         """The stock loop gives each connection a task, which only a handshake needs."""
-        if (
-            not sslcontext
-            and not self._debug
-            and self._accept_plain(factory, listener, server, backlog)
-        ):
-            return
-        super()._accept_connection(factory, listener, sslcontext, server, backlog, *args, **kwargs)
-
-    def _accept_plain(
-        self,
-        factory: Callable[[], asyncio.BaseProtocol],
-        listener: socket.socket,
-        server: Any,
-        backlog: int,
-    ) -> bool:
-        """False after an error, for the stock code to meet again and deal with."""
-        for _ in range(backlog + 1):
-            try:
-                sock, addresses = accept(listener, self.turn.poller.selector)
-            except BlockingIOError:
-                break
-            except OSError:
-                return False
-            self.call_soon(self._serve_accepted, factory, sock, addresses, server)
-        return True
-
-    def _serve_accepted(
-        self,
-        factory: Callable[[], asyncio.BaseProtocol],
-        sock: socket.socket,
-        addresses: Addresses,
-        server: Any,
-    ) -> None:
-        if server is not None and server._sockets is None:  # It has closed in the meantime.
-            return sock.close()
-        try:
-            protocol = factory()
-            transport = self.make_transport(Connection(self.turn, sock, addresses), protocol, None)
-            _attach(transport, server)
-        except BaseException:
-            sock.close()
-            raise
-        transport.start()
+        if not sslcontext and not self.get_debug():
+            # Newer Pythons pass the context in which the server was made.
+            context = args[-1] if args and isinstance(args[-1], Context) else None
+            if accept_batch(self, factory, listener, server, backlog + 1, context):
+                return
+        self.stock_accept_ready(factory, listener, sslcontext, server, backlog, *args, **options)
 
     def _open_transport(
         self,
@@ -169,16 +141,17 @@ class TransportLoop(_StockLoop):  # type: ignore[misc]
         extra: dict[str, Any] | None,
         server: Any,
         context: Context | None,
-        kind: type[_Transport] = _Transport,
+        kind: type[SocketTransport] = SocketTransport,
     ) -> SocketTransport:
         require_own_loop(self.turn.callbacks, "opening a transport")
-        self._ensure_fd_no_transport(sock)
-        connection = open_connection(self.turn, sock, extra and extra.get("peername"))
+        self.check_has_no_transport(sock)
+        connection = Connection(self.turn, sock, prepare(sock, extra and extra.get("peername")))
         transport = self.make_transport(connection, protocol, context, kind)
-        _attach(transport, server)
+        transport.ownership.is_borrowed = server is None
+        transport.join(server)
         return transport
 
-    def _make_socket_transport(
+    def open_plain(
         self,
         sock: socket.socket,
         protocol: asyncio.BaseProtocol,
@@ -192,7 +165,7 @@ class TransportLoop(_StockLoop):  # type: ignore[misc]
         self.call_soon(transport.start, waiter, context=Context())
         return transport
 
-    def _make_ssl_transport(
+    def open_tls(
         self,
         rawsock: socket.socket,
         protocol: asyncio.BaseProtocol,
@@ -225,8 +198,7 @@ class TransportLoop(_StockLoop):  # type: ignore[misc]
         if not isinstance(transport, SocketTransport) or not isinstance(sslcontext, ssl.SSLContext):
             return await super().start_tls(transport, protocol, sslcontext, **options)
         # What a server's StreamReader has read ahead must not pass for what TLS delivered.
-        reader = getattr(protocol, "_stream_reader", None) if options.get("server_side") else None
-        ahead = reader._buffer if isinstance(reader, asyncio.StreamReader) else bytearray()  # type: ignore[attr-defined]
+        ahead = unread_by_stream(protocol) if options.get("server_side") else bytearray()
         waiter = self.create_future()
         transport.begin_tls(sslcontext, waiter, _release, ahead=bytes(ahead), **options)
         ahead.clear()
@@ -239,7 +211,7 @@ class TransportLoop(_StockLoop):  # type: ignore[misc]
             raise
         return transport
 
-    async def _sendfile_native(
+    async def send_file_by_kernel(
         self, transport: SocketTransport, file: IO[bytes], offset: int, count: int | None
     ) -> int:
         region = self._region_of(transport, file, offset, count)
@@ -247,49 +219,45 @@ class TransportLoop(_StockLoop):  # type: ignore[misc]
             raise asyncio.SendfileNotAvailableError("not a regular file")
         return await transport.send_file(region, is_exclusive=True)
 
-    async def _sendfile_fallback(
+    async def send_file_by_reading(
         self, transport: Any, file: IO[bytes], offset: int, count: int | None
     ) -> int:
         if isinstance(transport, SocketTransport):
             region = self._region_of(transport, file, offset, count)
             return await transport.send_file(region, is_exclusive=False)
-        sent: int = await super()._sendfile_fallback(transport, file, offset, count)
+        sent: int = await self.stock_send_file_by_reading(transport, file, offset, count)
         return sent
 
     def _region_of(
         self, transport: SocketTransport, file: IO[bytes], offset: int, count: int | None
     ) -> FileRegion:
-        self._check_sendfile_params(transport.get_extra_info("socket"), file, offset, count)
+        self.check_sendfile(transport.get_extra_info("socket"), file, offset, count)
         return FileRegion(file, offset, count)
 
-    def _make_datagram_transport(
+    def open_datagram(
         self, sock: Any, protocol: Any, address: Any = None, waiter: Any = None, extra: Any = None
     ) -> Any:
-        self._ensure_fd_no_transport(sock)
+        self.check_has_no_transport(sock)
         is_ip = sock.family in (socket.AF_INET, socket.AF_INET6)
         kind = _IpDatagramTransport if is_ip else _DatagramTransport
         return kind(self, sock, protocol, address, waiter, extra)
 
-    def _make_read_pipe_transport(
+    def open_read_pipe(
         self, pipe: Any, protocol: Any, waiter: Any = None, extra: Any = None
     ) -> Any:
         return _ReadPipeTransport(self, pipe, protocol, waiter, extra)
 
-    def _make_write_pipe_transport(
+    def open_write_pipe(
         self, pipe: Any, protocol: Any, waiter: Any = None, extra: Any = None
     ) -> Any:
         return _WritePipeTransport(self, pipe, protocol, waiter, extra)
 
 
-def _attach(transport: SocketTransport, server: Any) -> None:
-    if server is not None:
-        identity = (transport,) if sys.version_info >= (3, 13) else ()
-        try:
-            server._attach(*identity)
-        except BaseException:  # The server closed while this was being accepted.
-            transport.abort()
-            raise
-        transport.watch(lambda: server._detach(*identity))
+def _owning(is_loops_own: bool, opened: Any) -> Any:
+    """Nobody can have copied a socket that the loop itself made."""
+    if is_loops_own and isinstance(opened[0], SocketTransport):
+        opened[0].ownership.is_borrowed = False
+    return opened
 
 
 def _release(waiter: asyncio.Future[None] | None) -> None:

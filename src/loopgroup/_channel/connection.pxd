@@ -21,7 +21,7 @@ cdef class Connection(Watch):
     cdef public Receiver receiver
     cdef public Reader reader
     cdef public Writer writer
-    cdef public object local_address, remote_address, activity, close_timer
+    cdef public object local_address, remote_address, activity, close_timer, ownership
     cdef readonly object input, output, error
     cdef public Py_ssize_t low_water, high_water, backlog_limit
     cdef public flag sends_when_full, allows_truncation, lost_output, dropped_write
@@ -36,6 +36,8 @@ cdef class Connection(Watch):
     cdef _run_tls(self)
     @cython.locals(interest=int, reads=bint)
     cpdef int wanted_interest(self) except -1
+    cpdef bint may_drain(self) except -1
+    cdef _discard_output(self)
     @cython.locals(interest=int)
     @cython.final
     cdef _follow_demand(self)

@@ -13,9 +13,10 @@ from .._selectors.contract import READ, RECEIVE, WRITE, Addresses
 from .._turn.callbacks import new_handle
 from .._turn.poller import Watch, os_error
 from .._turn.turn import Turn
-from . import linger
+from . import linger, sockets
 from .activity import Activity
 from .outbound import as_bytes
+from .ownership import Ownership
 from .reader import BY_BACKLOG, Reader
 from .receiver import Receiver
 from .states import INPUT_MOVES, OUTPUT_MOVES, Event, Input, Output
@@ -34,7 +35,10 @@ _SMALL = 16 * 1024  # Of a reply or a read: its fixed costs outweigh those of it
 
 
 class Connection(Watch):
-    """Loop thread only. Other threads may read its states, numbers and `error`, as a snapshot."""
+    """Loop thread only. Other threads may read its states, numbers and `error`, as a snapshot.
+
+    `sock`, `reader` and `writer` never change, so those may be read too.
+    """
 
     def __init__(self, turn: Turn, sock: socket.socket, addresses: Addresses) -> None:
         Watch.__init__(self, sock.fileno(), sock)
@@ -48,6 +52,7 @@ class Connection(Watch):
         self.backlog_limit = 0
         self.sends_when_full = False
         self.allows_truncation = False  # Whether TLS may end without close_notify.
+        self.ownership: Ownership | None = None  # A transport's. A channel owns its socket.
 
         self.input: Input = _READING
         self.output: Output = _WRITING
@@ -75,8 +80,10 @@ class Connection(Watch):
             if finding < 0:
                 self._fail_input(os_error(-finding))
             else:
-                writer.is_stalled = False
-                writer.has_progressed = True
+                reader.is_readable |= finding & READ != 0
+                if finding & WRITE:
+                    writer.is_stalled = False
+                    writer.has_progressed = True
         elif not finding:
             self._move(Event.PEER_EOF)
             writer.has_progressed = True
@@ -130,11 +137,21 @@ class Connection(Watch):
     def wanted_interest(self) -> int:
         """What the selector should watch for. It follows from the states and the demand alone."""
         interest = WRITE if self.writer.is_stalled else 0
-        if self.input is _READING:
+        if self.input is not _READING:
+            reads = self.input is Input.DISCARDING and self.may_drain()
+        elif self.ownership is None or self.reader.is_wanted() or self.writer.tls is not None:
             reads = self.reader.has_room(self.interest & READ != 0, self.writer.tls)
         else:
-            reads = self.input is Input.DISCARDING
+            # Whoever takes over a paused transport's socket must find its input there. It stays
+            # registered until some comes, so that a brief pause costs no system call.
+            return interest if self.reader.is_readable else interest | self.interest & READ
         return interest | _BYTES_AND_EOF if reads else interest
+
+    def may_drain(self) -> bool:
+        """Whether a close that has to wait may drop input. asyncio's TLS does that too."""
+        if self.ownership is None or self.writer.tls is not None:
+            return True
+        return self.ownership.seems_sole(self.sock)
 
     def _follow_demand(self) -> None:
         if self.has_input() and self.reader.is_wanted():
@@ -156,6 +173,9 @@ class Connection(Watch):
         self.reader.set_paused(reason, is_paused)
         if not was_wanted:
             self._note_demand()
+        elif is_paused and self.ownership is not None:
+            self.reader.is_readable = False
+            self._follow_demand()
 
     def request_read(self) -> None:
         """Deliver once even though the user has paused."""
@@ -342,8 +362,12 @@ class Connection(Watch):
         if not self.closed:
             self.error = self.error or error
             self._move(Event.SEND_FAILED)
-            self.lost_output |= self.writer.discard(self.error)
+            self._discard_output()
             self.run_soon()
+
+    def _discard_output(self) -> None:
+        may_reset = self.writer.has_unsent() and self.may_drain()
+        self.lost_output |= self.writer.discard(self.error, may_reset)
 
     def set_water_marks(self, low: int, high: int) -> None:
         self.low_water, self.high_water = low, high
@@ -371,6 +395,8 @@ class Connection(Watch):
             self._finish_output()
         if not self.closed:
             self.follow_up_soon()
+            if self.ownership is not None:  # Before the next select, which would read.
+                self._follow_demand()
 
     def abort(self, error: BaseException | None = None, may_linger: bool = False) -> None:
         """Close at once, after one more try at what was flushed.
@@ -391,7 +417,7 @@ class Connection(Watch):
     def finish(self, event: Event) -> None:
         self._move(event)
         self.reader.has_unused |= bool(self.reader.take())
-        self.lost_output |= self.writer.discard(self.error)
+        self._discard_output()
         self.turn.poller.set_interest(self, 0)
         if self.close_timer is not None:
             self.close_timer.cancel()
@@ -414,9 +440,14 @@ class Connection(Watch):
         """Once closed. A receiver may call it, to have the socket gone before it spreads that."""
         if self.fd >= 0:
             self.fd = -1
-            linger.close_socket(
-                self.turn, self.sock, self.input, self.output, self.reader, self.writer
-            )
+            if self.ownership is None or self.ownership.is_sole():
+                linger.close_socket(
+                    self.turn, self.sock, self.input, self.output, self.reader, self.writer
+                )
+            elif self.input is Input.DISCARDING:
+                linger.close_shared(self.turn, self.sock, self.ownership)
+            else:
+                self.sock.close()
 
     def detach(self) -> None:
         """Close, without closing the socket."""
@@ -444,5 +475,5 @@ class Connection(Watch):
         self.follow_up_soon()
 
     # The names by which the tests of release 0.1, which must still pass, see the input.
-    _unread = property(lambda self: self.reader.unread)
-    _input_end = property(lambda self: self.input is not Input.OPEN)
+    _unread = property(lambda self: self.reader.unread or sockets.peek(self.sock))
+    _input_end = property(lambda self: self.input is not _READING or sockets.has_eof(self.sock))

@@ -14,7 +14,7 @@ cdef class _DatagramWriter(Writer):
     cpdef next_payload(self)
     @cython.locals(count=Py_ssize_t, size=Py_ssize_t, _=Py_ssize_t)
     cpdef send_now(self, selector)
-    cpdef bint discard(self, error) except -1
+    cpdef bint discard(self, error, bint may_reset) except -1
 
 cdef class DatagramConnection(Connection):
     cdef readonly int family

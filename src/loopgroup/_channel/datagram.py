@@ -89,9 +89,9 @@ class _DatagramWriter(Writer):
         except OSError:  # Perhaps only the news of an earlier one, which is told once.
             send(*arguments)
 
-    def discard(self, error: BaseException | None) -> bool:
+    def discard(self, error: BaseException | None, may_reset: bool) -> bool:
         self._datagrams.clear()
-        return Writer.discard(self, error)
+        return Writer.discard(self, error, may_reset)
 
 
 class DatagramConnection(Connection):

@@ -3,6 +3,8 @@
 A kernel answers bytes that reach a closed socket with a reset, and then drops whatever it had
 yet to deliver. One late byte, session ticket or close_notify would cost the peer the end of
 its reply. So the socket sends EOF and stays open, discarding, until the peer's EOF.
+
+A socket that someone else may hold is only kept open, until the peer has what was sent.
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ from .._selectors.portable import receive_once
 from .._turn.poller import Watch
 from .._turn.turn import Turn
 from . import sockets
+from .ownership import Ownership
 from .reader import Reader
 from .states import Input, Output
 from .writer import Writer
@@ -38,6 +41,8 @@ MOST_LINGERING = 512
 _JUST_SENT = 0.01
 _LOOK_INTERVAL = 1.0
 _LAST_LOOK_INTERVAL_MS = 5
+# A held socket's EOF waits for a look, so the first comes soon. Then they grow apart.
+_FIRST_HOLD_INTERVAL, _MOST_HOLD_INTERVAL = 0.002, 0.1
 
 
 def close_socket(
@@ -53,6 +58,16 @@ def close_socket(
         sockets.close_quietly(sock)
 
 
+def close_shared(turn: Turn, sock: socket.socket, ownership: Ownership) -> None:
+    # What a Unix socket has sent is already with the peer.
+    is_backed_up = sock.family != socket.AF_UNIX and sockets.untransmitted(sock) > 0
+    if is_backed_up and not sockets.resets_on_close(sock):
+        drains = ownership.seems_sole(sock)
+        with contextlib.suppress(OSError):  # Short of descriptors, it can only close.
+            _Hold(turn, _take_descriptor(sock), drains)
+    sock.close()
+
+
 def is_in_flight(sock: socket.socket, sent_at: float) -> bool:
     """Whether the peer may have yet to read the last bytes."""
     return monotonic() - sent_at < _JUST_SENT or sockets.unacknowledged(sock) > 0
@@ -65,7 +80,8 @@ def _close_gracefully(turn: Turn, sock: socket.socket, sent_at: float, is_heard:
     is_heard = is_heard or data is not None
     has_just_sent = monotonic() - sent_at < _JUST_SENT
     has_room = len(turn.poller.lingering) < MOST_LINGERING
-    if (has_room and (has_just_sent or is_heard)) or sockets.unacknowledged(sock):
+    is_needed = (has_room and (has_just_sent or is_heard)) or sockets.unacknowledged(sock)
+    if is_needed and not sockets.resets_on_close(sock):
         sockets.send_eof(sock)
         with contextlib.suppress(OSError):  # Short of descriptors, it can only close.
             _Linger(turn, _take_descriptor(sock), is_heard)
@@ -157,6 +173,53 @@ class _Linger(Watch):
         return silence >= quiet or now - self._progressed_at >= talk
 
 
+class _Hold(Watch):
+    """Sends no EOF. Unless it `drains` it reads nothing either, so it has to ask the kernel."""
+
+    def __init__(self, turn: Turn, sock: socket.socket, drains: bool) -> None:
+        Watch.__init__(self, sock.fileno(), sock)
+        self._turn = turn
+        self._drains = drains
+        self._is_ending = False
+        self._unacknowledged = sockets.unacknowledged(sock)
+        self._progressed_at = turn.now()
+        turn.poller.lingering.add(self)
+        self._look_after(_FIRST_HOLD_INTERVAL)
+
+    def lose(self, error: OSError | None = None) -> None:
+        self._turn.poller.lingering.discard(self)
+        self._timer.cancel()
+        if self._drains:
+            sockets.close_quietly(self.sock)
+        self.sock.close()
+
+    def _look_after(self, delay: float) -> None:
+        self._timer = self._turn.callbacks.call_later(delay, self._look, delay, context=Context())
+
+    def _look(self, delay: float) -> None:
+        if self._is_over(self._turn.now(), STALL_LIMIT):
+            self.lose()
+        else:
+            self._look_after(min(2 * delay, _MOST_HOLD_INTERVAL))
+
+    def look_before_exit(self) -> None:
+        if not self._is_ending:
+            self._is_ending = True
+            self._timer.cancel()
+            self._progressed_at = monotonic()
+        if self._is_over(monotonic(), _LAST_LIMIT):
+            self.lose()
+
+    def _is_over(self, now: float, stall: float) -> bool:
+        if self._drains:
+            sockets.drain(self.sock)
+        before, self._unacknowledged = self._unacknowledged, sockets.unacknowledged(self.sock)
+        if self._unacknowledged < before:
+            self._progressed_at = now
+        # If the count has grown, someone else is sending, and keeps the socket open for us.
+        return not 0 < self._unacknowledged <= before or now - self._progressed_at >= stall
+
+
 def linger_before_exit(turn: Turn) -> bool:
     """Block for a moment, for a loop with nothing else to do. Return whether any socket is left.
 
@@ -164,7 +227,7 @@ def linger_before_exit(turn: Turn) -> bool:
     """
     waiting = select.poll()
     for watch in list(turn.poller.lingering):
-        assert isinstance(watch, _Linger)
+        assert isinstance(watch, _Linger | _Hold)
         watch.look_before_exit()
         if watch.interest:
             waiting.register(watch.fd, select.POLLIN)
@@ -175,5 +238,5 @@ def linger_before_exit(turn: Turn) -> bool:
 
 def stop_lingering(turn: Turn) -> None:
     for watch in list(turn.poller.lingering):
-        assert isinstance(watch, _Linger)
+        assert isinstance(watch, _Linger | _Hold)
         watch.lose()

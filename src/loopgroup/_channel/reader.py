@@ -16,6 +16,7 @@ BY_HANDSHAKE = 4  # TLS is not established.
 BY_FULL_INBOX = 8  # The stream has more than it may keep.
 BY_BACKLOG = 16  # Too many replies are unsent.
 BY_SENDFILE = 32  # An asyncio protocol could not answer what it got.
+BY_CLOSE = 64  # A close is waiting, and what arrives may be for another holder of the socket.
 
 # A paused connection stays registered until it holds this much, so that a brief pause costs no
 # system call. TLS may go on to the second limit, to find the records that a write waits for.
@@ -31,7 +32,16 @@ _SERVING = 2
 class Reader:
     """Loop thread only."""
 
-    __slots__ = ("_request", "error", "has_unused", "is_held_above", "pauses", "records", "unread")
+    __slots__ = (
+        "_request",
+        "error",
+        "has_unused",
+        "is_held_above",
+        "is_readable",
+        "pauses",
+        "records",
+        "unread",
+    )
 
     def __init__(self) -> None:
         self.records: bytes | None = None  # Yet to be decrypted.
@@ -39,6 +49,7 @@ class Reader:
         self.error: BaseException | None = None  # What follows them, in ERROR_HELD.
         self.is_held_above = False  # The receiver has input of its own, which goes first.
         self.has_unused = False  # Some was never consumed, so the peer may still be sending.
+        self.is_readable = False  # Since a pause, input has come and was left in the kernel.
         self.pauses = BY_SETUP
         self._request = _NO_REQUEST
 

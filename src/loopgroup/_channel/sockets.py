@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import functools
+import select
 import socket
 import struct
 import sys
@@ -12,6 +13,7 @@ import termios
 from collections.abc import Callable
 from typing import Any
 
+from .._compat.socket import accept_descriptor
 from .._selectors.contract import Addresses, Selector
 from .._selectors.portable import receive_once
 
@@ -19,22 +21,32 @@ _SIOCOUTQNSD = 0x894B
 _DISCARDED_READS = 128
 DISCARD_SIZE = 32 * 1024
 # socket.socket turns these two into enums, which costs more than most system calls.
-family_of: Callable[[socket.socket], int] = vars(socket.SocketType)["family"].__get__
-type_of: Callable[[socket.socket], int] = vars(socket.SocketType)["type"].__get__
+_family_of: Callable[[socket.socket], int] = vars(socket.SocketType)["family"].__get__
+_type_of: Callable[[socket.socket], int] = vars(socket.SocketType)["type"].__get__
+_RESET = struct.pack("ii", 1, 0)  # As SO_LINGER.
 _STOCK_ACCEPT = socket.socket.accept
 _IP = frozenset({int(socket.AF_INET), int(socket.AF_INET6)})
 _NONBLOCK = int(getattr(socket, "SOCK_NONBLOCK", 0))
 
 
+def family_of(sock: Any) -> int:
+    """asyncio takes anything that acts as a socket, such as gunicorn's wrappers."""
+    return _family_of(sock) if issubclass(type(sock), socket.socket) else int(sock.family)
+
+
+def type_of(sock: Any) -> int:
+    return _type_of(sock) if issubclass(type(sock), socket.socket) else int(sock.type)
+
+
 def accept(listener: Any, selector: Selector | None) -> tuple[socket.socket, Addresses]:
     """The next connection, as prepare() leaves it. Pass the selector of the calling thread."""
-    if type(listener).accept is not _STOCK_ACCEPT:
+    if getattr(type(listener), "accept", None) is not _STOCK_ACCEPT:
         sock, remote = listener.accept()
         return sock, prepare(sock, remote)
-    family, kind = family_of(listener), type_of(listener)
+    family, kind = _family_of(listener), _type_of(listener)
     if selector is not None and family in _IP and (taken := selector.accept(listener.fileno())):
         return socket.socket(family, kind | _NONBLOCK, listener.proto, taken[0]), taken[1]
-    fd, remote = listener._accept()  # As accept() does, but for those enums.
+    fd, remote = accept_descriptor(listener)
     sock = socket.socket(family, kind, listener.proto, fd)
     return sock, prepare(sock, remote)
 
@@ -103,13 +115,39 @@ def send_eof(sock: socket.socket) -> None:
 
 def reset_on_close(sock: socket.socket) -> None:
     with contextlib.suppress(OSError):
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
 
 
-def close_quietly(sock: socket.socket) -> None:
-    """Closing a socket with unread bytes resets it, and loses what it has yet to send."""
+def resets_on_close(sock: socket.socket) -> bool:
+    try:
+        return sock.getsockopt(socket.SOL_SOCKET, socket.SO_LINGER, len(_RESET)) == _RESET
+    except OSError:
+        return False
+
+
+def peek(sock: socket.socket) -> bytes | None:
+    """The next byte that waits in the kernel; empty at EOF."""
+    try:
+        return sock.recv(1, socket.MSG_PEEK)
+    except OSError:
+        return None
+
+
+def has_eof(sock: socket.socket) -> bool:
+    """Whether the peer's EOF has reached the kernel, even behind unread bytes."""
+    poll = select.poll()
+    poll.register(sock, getattr(select, "POLLRDHUP", select.POLLHUP))
+    return bool(poll.poll(0))
+
+
+def drain(sock: socket.socket) -> None:
     for _ in range(_DISCARDED_READS):
         data = receive_once(sock, DISCARD_SIZE)
         if not isinstance(data, bytes) or len(data) < DISCARD_SIZE:
             break
+
+
+def close_quietly(sock: socket.socket) -> None:
+    """Closing a socket with unread bytes resets it, and loses what it has yet to send."""
+    drain(sock)
     sock.close()

@@ -31,4 +31,4 @@ cdef class Writer:
     cpdef note_sent(self, Py_ssize_t count)
     @cython.locals(_=int)
     cpdef send_now(self, selector)
-    cpdef bint discard(self, error) except -1
+    cpdef bint discard(self, error, bint may_reset) except -1

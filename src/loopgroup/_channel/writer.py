@@ -151,12 +151,13 @@ class Writer:
                 return
             self.note_sent(selector.send_one(self._sock, payload))
 
-    def discard(self, error: BaseException | None) -> bool:
+    def discard(self, error: BaseException | None, may_reset: bool) -> bool:
         """Drop everything, and say whether there was any."""
         has_flushed, has_any = self.outbound.has_flushed(), self.outbound.size > 0
         self.outbound.clear(error)
         self._held_size = 0
         if (self.tls is not None and self.tls.discard(error)) or has_flushed:
-            sockets.reset_on_close(self._sock)  # Or the peer would take the part for the whole.
+            if may_reset:  # Or the peer would take the part for the whole.
+                sockets.reset_on_close(self._sock)
             return True
         return has_any

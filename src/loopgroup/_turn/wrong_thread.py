@@ -12,6 +12,7 @@ from contextvars import Context
 from types import FrameType
 from typing import Any
 
+from .._compat.asyncio import callbacks_of, spare_iteration
 from .._errors import WrongThreadError, logger
 from .._locks import Lock
 
@@ -47,7 +48,7 @@ class WrongThreadPolicy:
         frame = sys._getframe()
         while frame.f_back is not None and _package_of(frame) == "loopgroup":
             frame = frame.f_back
-        _spare_iteration(frame)
+        spare_iteration(frame)
         place = _users_place(frame)
         with self._lock:
             if place in self._warned_of:
@@ -75,21 +76,9 @@ def pass_on_if_done(callback: Any, args: tuple[Any, ...], context: Context | Non
     if len(args) != 1 or not asyncio.isfuture(future := args[0]) or not future.done():
         return
     # Some versions of asyncio still list the one that is being scheduled.
-    others = [each for each in getattr(future, "_callbacks", None) or () if each[0] is not callback]
+    others = [each for each in callbacks_of(future) if each[0] is not callback]
     for each, its_context in [(callback, context), *others]:
         future.get_loop().call_soon_threadsafe(each, future, context=its_context)
-
-
-def _spare_iteration(caller: FrameType) -> None:
-    """asyncio's Event and Condition wake their waiters while iterating over them.
-
-    The first would now leave that line at once, on its own thread, and the iteration would
-    fail with the rest unwoken. So they are given a copy to leave.
-    """
-    is_asyncios = caller.f_globals.get("__name__") == "asyncio.locks"
-    if is_asyncios and caller.f_code.co_name in ("set", "notify", "_notify"):
-        shared = caller.f_locals["self"]
-        shared._waiters = shared._waiters.copy()
 
 
 def _describe(call: str, owner_id: int) -> str:
