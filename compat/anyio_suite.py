@@ -6,9 +6,7 @@ They come from the source release of the installed anyio, fetched with pip at ea
 import asyncio
 import gc
 import os
-import subprocess
 import sys
-import tarfile
 import tempfile
 import threading
 import traceback
@@ -18,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from comparison import Result, Variant, compare, run_variants
+from comparison import Result, Variant, compare, fetch_from_pypi, run_variants
 
 # These look up outside names, or bind other interfaces.
 BEYOND_LOOPBACK = {
@@ -120,21 +118,12 @@ def run_variant(name: str, report: str) -> int:
     return 0 if status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) else status
 
 
-def fetch_source(folder: str) -> Path:
-    release = version("anyio")
-    download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder]
-    subprocess.run([*download, "--no-binary=anyio", f"anyio=={release}"], check=True)
-    with tarfile.open(Path(folder, f"anyio-{release}.tar.gz")) as archive:
-        archive.extractall(folder, filter="data")
-    return Path(folder, f"anyio-{release}")
-
-
 def main() -> int:
     print(f"anyio {version('anyio')} on Python {sys.version.split()[0]}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         results = run_variants(
             [sys.executable, str(Path(__file__).resolve())],
-            cwd=fetch_source(folder),
+            cwd=fetch_from_pypi("anyio", folder),
             # Without bytecode, each of the tests' worker processes would compile pytest anew.
             env={
                 **os.environ,

@@ -6,9 +6,11 @@ import json
 import socket
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +22,44 @@ TIME_LIMIT = 600
 class Result(NamedTuple):
     outcome: str  # "passed", "failed" or "skipped"
     details: str = ""
+    logged: Sequence[str] = ()  # The kinds of error that the loop's exception handler heard of.
+
+
+# ---- Fetching a suite ----
+
+
+def fetch_from_pypi(name: str, folder: str) -> Path:
+    """The source release of the installed version."""
+    download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder]
+    subprocess.run([*download, f"--no-binary={name}", f"{name}=={version(name)}"], check=True)
+    return _unpack(next(Path(folder).glob("*.tar.gz")))
+
+
+def fetch_from_debian(package: str, release: str, folder: str) -> Path:
+    """The upstream source, from this machine's Debian mirror. The system's lists are left alone."""
+    targets = ["apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)"]
+    mirrors = subprocess.check_output(targets, text=True).split()
+    mirror = next((each for each in mirrors if each.endswith("/debian/")), None)
+    if mirror is None:
+        sys.exit(f"{package}'s tests come from Debian, and apt has no Debian mirror here")
+    Path(folder, "sources.list").write_text(f"deb-src {mirror} {release} main\n")
+    Path(folder, "lists", "partial").mkdir(parents=True)
+    settings = [
+        f"Dir::Etc::SourceList={folder}/sources.list",
+        "Dir::Etc::SourceParts=-",
+        f"Dir::State::Lists={folder}/lists",
+        f"Dir::Cache={folder}",
+    ]
+    apt = ["apt-get", "-qq", *(f"-o{each}" for each in settings)]
+    subprocess.run([*apt, "update"], check=True)
+    subprocess.run([*apt, "source", "--download-only", package], cwd=folder, check=True)
+    return _unpack(next(Path(folder).glob("*.orig.tar.gz")))
+
+
+def _unpack(path: Path) -> Path:
+    with tarfile.open(path) as archive:
+        archive.extractall(path.parent / "source", filter="data")
+    return next((path.parent / "source").iterdir())
 
 
 # ---- In the process that runs one variant ----
@@ -61,7 +101,7 @@ def _stay_on_loopback(event: str, args: tuple[Any, ...]) -> None:
         if args[0].family not in (socket.AF_INET, socket.AF_INET6):
             return
         host = args[1][0]
-    elif event == "socket.getaddrinfo":
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
         host = args[0] or "localhost"
     else:
         return
