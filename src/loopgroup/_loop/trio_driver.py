@@ -69,7 +69,8 @@ class TrioDriver:
         )
         run = take_over(first_tick[0], self._tick_soon)
         if run is None:
-            return post(first_tick[0])
+            post(first_tick[0])
+            return
         self._run = run
         try:
             turn.poller.add_callback(self._run.fd, READ, new_handle(self._note_io, (), Context()))
