@@ -53,6 +53,7 @@ class SocketTransport(TransportBase):
             "sockname": connection.local_address,
             "peername": connection.remote_address,
         }
+        super().__init__(self.extra)
         self._adapter.set_protocol(protocol)
         if self.has_tls:
             self._note_session()
@@ -192,9 +193,6 @@ class SocketTransport(TransportBase):
         self._adapter.fail(error, message)
 
     # ---- asyncio's interface ----
-
-    def get_extra_info(self, name: str, default: Any = None) -> Any:
-        return self.extra.get(name, default)
 
     def get_protocol(self) -> asyncio.BaseProtocol:
         return self.protocol

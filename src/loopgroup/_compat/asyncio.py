@@ -210,7 +210,6 @@ class TransportBase(asyncio.Transport):
     _start_tls_compatible = True
 
     _loop = property(attrgetter("loop"))
-    _extra = property(attrgetter("extra"))
     _sock_fd = property(lambda self: self.get_extra_info("socket").fileno())
     _sock = property(lambda self: self.share_socket())
     _closing = property(lambda self: self.is_closing())
