@@ -227,6 +227,13 @@ def cpython_suite(session):
 
 
 @nox.session
+def library_suites(session):
+    """The same for aiohttp's, aiosmtpd's and websockets' tests. Needs Debian's apt-get."""
+    install(session, *requirements("library-suites"))
+    session.run("python", "compat/library_suites.py", *session.posargs)
+
+
+@nox.session
 def libraries(session):
     """Popular libraries, unchanged, on two loops. Needs redis-server."""
     install(session, *requirements("libraries"))
