@@ -7,6 +7,7 @@ run. To save time, the stock loop runs only those that failed or logged on ours.
 
 import asyncio
 import functools
+import gc
 import json
 import os
 import resource
@@ -111,11 +112,15 @@ class Plugin:
         result = self._results.get(report.nodeid, Result("passed"))
         if not report.passed and result.outcome != "failed":
             result = Result(report.outcome, report.longreprtext)
-        if report.when == "teardown":
-            logged, self._logged = self._logged, []
-            details = "\n".join([result.details, *(line for _, line in logged)])
-            result = Result(result.outcome, details, sorted({kind for kind, _ in logged}))
         self._results[report.nodeid] = result
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        gc.collect()  # What this test dropped must not be logged against a later one.
+        gc.freeze()  # Keeps the next collection quick.
+        logged, self._logged = self._logged, []
+        outcome, details, _ = self._results[nodeid]
+        details = "\n".join([details, *(line for _, line in logged)])
+        self._results[nodeid] = Result(outcome, details, sorted({kind for kind, _ in logged}))
 
 
 class UsersRunner(asyncio.Runner):
@@ -201,7 +206,7 @@ def check(name: str) -> bool:
             else:
                 suspects.append(test)
         stock = run(name, source, STOCK, suspects) if suspects else {}
-        suspects = list(worse_than(stock, ours))
+        suspects = list(worse_than(stock, {test: ours[test] for test in suspects}))
         # Many of these tests go by the clock, and a busy machine fails them on any loop.
         again = run(name, source, OURS, suspects) if suspects else {}
     faults = list(worse_than(stock, again))
