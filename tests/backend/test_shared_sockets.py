@@ -208,3 +208,16 @@ async def test_so_it_does_on_a_channel(loop):
         await stream.aclose()
         with pytest.raises(ConnectionResetError):
             read_to_eof(theirs)
+
+
+@pytest.mark.parametrize("way", ["shutdown", "dup"])
+async def test_what_was_written_goes_before_the_socket_is_used_directly(way):
+    async with opened("accepted") as (transport, _, theirs):
+        transport.write(b"first")
+        sock = transport.get_extra_info("socket")
+        if way == "dup":
+            with sock.dup() as copy:
+                copy.shutdown(socket.SHUT_WR)
+        else:
+            sock.shutdown(socket.SHUT_WR)
+        assert await asyncio.to_thread(read_to_eof, theirs) == b"first"

@@ -71,6 +71,12 @@ class ProtocolAdapter(Receiver):
         if self.is_sending_file:
             raise RuntimeError("unable to write; sendfile is in progress")
 
+    def share_socket(self) -> None:
+        """From any thread. What the program does with the socket must follow what it wrote."""
+        self._connection.ownership.share()  # type: ignore[union-attr]  # Set before this was made.
+        if not (self._callbacks.is_foreign() or self.loop.is_closed()):
+            self._connection.send_now()
+
     # anyio calls these two for each message, so they are here, where they are compiled.
 
     def pause_reading(self) -> None:

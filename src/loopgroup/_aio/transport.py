@@ -49,7 +49,7 @@ class SocketTransport(TransportBase):
         self.protocol = protocol  # The adapter keeps it equal to its own.
         self.has_tls = connection.writer.tls is not None
         self.extra: dict[str, Any] = {
-            "socket": SocketView(connection.sock, self.ownership.share),
+            "socket": SocketView(connection.sock, self._adapter.share_socket),
             "sockname": connection.local_address,
             "peername": connection.remote_address,
         }
@@ -175,7 +175,7 @@ class SocketTransport(TransportBase):
     # ---- For the private names in TransportBase ----
 
     def share_socket(self) -> Any:
-        self.ownership.share()
+        self._adapter.share_socket()
         return self._connection.sock if self._connection.fd >= 0 else None
 
     def is_reading_paused(self) -> bool:

@@ -52,7 +52,7 @@ class Connection(Watch):
         self.backlog_limit = 0
         self.sends_when_full = False
         self.allows_truncation = False  # Whether TLS may end without close_notify.
-        self.ownership: Ownership | None = None  # A transport's. A channel owns its socket.
+        self.ownership: Ownership | None = None  # Set once, by a transport. Channels have none.
 
         self.input: Input = _READING
         self.output: Output = _WRITING

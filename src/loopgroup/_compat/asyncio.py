@@ -167,7 +167,7 @@ class DatagramHooks:
 
 
 class SocketView(_SocketWrapper):  # type: ignore[misc]
-    """What get_extra_info("socket") gives. It tells when the descriptor may be handed out."""
+    """What get_extra_info("socket") gives. It tells when the program may act on the socket itself."""
 
     __slots__ = ("_on_share", "_wrapped")
 
@@ -190,7 +190,7 @@ class SocketView(_SocketWrapper):  # type: ignore[misc]
     def __repr__(self) -> str:
         return repr(_SocketWrapper(self._wrapped))
 
-    # These hand nothing out.
+    # These neither hand the descriptor out nor touch the stream.
     family = property(attrgetter("_wrapped.family"))
     type = property(attrgetter("_wrapped.type"))
     proto = property(attrgetter("_wrapped.proto"))
@@ -198,7 +198,6 @@ class SocketView(_SocketWrapper):  # type: ignore[misc]
     getpeername = property(attrgetter("_wrapped.getpeername"))
     getsockopt = property(attrgetter("_wrapped.getsockopt"))
     setsockopt = property(attrgetter("_wrapped.setsockopt"))
-    shutdown = property(attrgetter("_wrapped.shutdown"))
 
 
 class TransportBase(asyncio.Transport):
