@@ -1,55 +1,73 @@
-"""If one of these fails, a new release has moved a name: adapt the module that it names."""
+"""If one of these fails, a new release has moved a name: adapt the file in `_compat/`."""
 
 import asyncio
-import importlib
 import inspect
-import re
+import subprocess
 import sys
-from asyncio import base_events, selector_events, sslproto, unix_events
+from pathlib import Path
 
 import anyio
+import pytest
+from borrowed_names import missing_names
 
-from loopgroup import _anyio_private
+from loopgroup import _anyio_private, _compat
 from loopgroup._aio import private
 
-# Names that we call or read, by the class that has them.
-WE_USE = {
-    "asyncio.SelectorEventLoop": "_check_closed _check_thread _check_callback "
-    "_ensure_fd_no_transport _stopping _closed _debug _transports _ready _selector "
-    "_current_handle",
-    "asyncio.Handle": "_run",
-    "asyncio.Server": "_attach _detach _sockets",
-    "asyncio.sslproto.SSLProtocol": "_app_transport",
-    "asyncio.constants._SendfileMode": "TRY_NATIVE FALLBACK",
-    "asyncio.transports._FlowControlMixin": "_protocol_paused",
-}
-# Names that we supply, which are useless unless the stock code still looks for them.
-THEY_USE = (
-    "_run_once _add_reader _add_writer _remove_reader _remove_writer _make_socket_transport "
-    "_make_ssl_transport _start_tls_compatible _sendfile_compatible _sock _sock_fd _force_close "
-    "_make_empty_waiter _reset_empty_waiter _protocol_paused _ready.append get_key "
-    "_accept_connection"
-)
+FILES = sorted(Path(_compat.__file__).parent.glob("[!_]*.py"))
 
 
-def source_of(path):
-    module, _, name = path.rpartition(".")
-    found = getattr(importlib.import_module(module), name, object)
-    return "".join(inspect.getsource(cls) for cls in found.__mro__ if "asyncio" in cls.__module__)
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.name)
+def test_the_dependency_has_every_name_that_its_file_uses(path):
+    assert missing_names(path) == []
 
 
-def test_asyncios_private_names_have_not_moved():
-    moved = [
-        f"{path}.{name}"
-        for path, names in WE_USE.items()
-        for source in [source_of(path)]
-        for name in names.split()
-        if not re.search(rf"\b{name}\b", source)
-    ]
-    callers = "".join(map(inspect.getsource, [base_events, selector_events, sslproto, unix_events]))
-    moved += [name for name in THEY_USE.split() if not re.search(rf"[.'\"]{name}\b", callers)]
-    if not hasattr(base_events, "_format_handle"):
-        moved.append("base_events._format_handle")
+def test_no_probe_fails():
+    """It also finds a name that is still in the dependency, but in another place."""
+    modules = ", ".join(f"loopgroup._compat.{path.stem}" for path in FILES)
+    program = f"""
+import {modules}
+for library in ("asyncio", "trio"):
+    with loopgroup.EventLoopGroup(1, library=library) as group:
+        group.submit(int).result()
+"""
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (run.returncode, run.stderr) == (0, "")
+
+
+STALE = """
+import asyncio
+from asyncio import _get_running_loop, _gone_import
+
+def probe(owner, name):
+    return getattr(owner, name, None)
+
+class Loop(asyncio.SelectorEventLoop):
+    def _run_once(self):
+        self._ours = self._ready, self._gone_field, self._selector.gone_public_field
+        probe(self._ours, "gone_probed")
+
+    def _gone_hook(self):
+        return self._future_name  # Since Python 3.99
+
+    def _write_to_self(self):
+        # Before Python 3.11, it was there.
+        return self._past_name
+
+HOOKS = ["_add_reader", "_gone_string"]  # Since Python 3.11
+"""
+
+
+def test_each_way_of_using_a_name_is_checked(tmp_path):
+    path = tmp_path / "asyncio.py"
+    path.write_text(STALE)
+    assert {each.split()[1] for each in missing_names(path)} == {
+        *("_gone_import", "_gone_field", "gone_public_field", "gone_probed"),
+        *("_gone_hook", "_gone_string"),
+    }
+
+
+def test_asyncios_private_methods_take_the_arguments_that_ours_do():
+    moved = []
     for name in ("_make_socket_transport", "_add_reader", "_add_writer"):
         stock = inspect.signature(getattr(asyncio.SelectorEventLoop, name)).parameters
         ours = inspect.signature(getattr(private.AsyncioLoop, name)).parameters
