@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import sniffio
 
+from .._compat.asyncio import set_running_loop
 from .._errors import logger
 from .._loop.event_loop import EventLoop
 from ..asgi import _uvicorn
@@ -84,13 +85,13 @@ def _import_inside_loop(unloaded: Config) -> bool:
 @contextlib.contextmanager
 def _loop_hidden() -> Iterator[None]:
     loop, library = asyncio.get_running_loop(), sniffio.thread_local.name
-    asyncio._set_running_loop(None)  # asyncio exports it for the authors of loops.
+    set_running_loop(None)
     sniffio.thread_local.name = None
     try:
         with contextlib.closing(asyncio.SelectorEventLoop()) as spare:
             asyncio.set_event_loop(spare)
             yield
     finally:
-        asyncio._set_running_loop(loop)
+        set_running_loop(loop)
         asyncio.set_event_loop(loop)
         sniffio.thread_local.name = library

@@ -74,9 +74,14 @@ running_loop: Callable[[], asyncio.AbstractEventLoop | None] = _probe(
 )
 """This thread's running loop, or None."""
 
+set_running_loop: Callable[[asyncio.AbstractEventLoop | None], None] = _probe(
+    asyncio, "_set_running_loop", "an app that runs a loop as it is imported cannot load", _nothing
+)
+
 
 def awaited_by(task: asyncio.Future[Any]) -> tuple[asyncio.Future[Any], ...]:
-    """The tasks that wait for this one. Python keeps track of them from 3.14 on."""
+    """The tasks that wait for this one."""
+    # Since Python 3.14, asyncio keeps track of them.
     if sys.version_info < (3, 14):
         return ()
     return tuple(_probe(task, "_asyncio_awaited_by", "a dump shows fewer parents of tasks") or ())
@@ -93,7 +98,8 @@ def spare_iteration(caller: FrameType) -> None:
     its own thread, and the iteration would fail with the rest unwoken. So they get a copy to leave.
     """
     is_asyncios = caller.f_globals.get("__name__") == "asyncio.locks"
-    if is_asyncios and caller.f_code.co_name in ("set", "notify", "_notify"):
+    wakers = ("set", "notify", "_notify")  # Since Python 3.13, notify() calls the last.
+    if is_asyncios and caller.f_code.co_name in wakers:
         shared = caller.f_locals["self"]
         if waiters := _probe(shared, "_waiters", "a shared event may wake only one waiter"):
             shared._waiters = waiters.copy()
