@@ -143,7 +143,15 @@ def oldest(session):
 
 @nox.session
 def sanitizers(session):
-    """Sockets and turns under AddressSanitizer and UndefinedBehaviorSanitizer. Needs gcc."""
+    """Sockets and turns under AddressSanitizer and UndefinedBehaviorSanitizer. Needs gcc.
+
+    This build cannot be shared, so it is also the one that tries our oldest Cython.
+    """
+    oldest = Path(session.create_tmp(), "oldest.txt").absolute()
+    oldest.write_text(
+        "\n".join(PROJECT["build-system"]["requires"]).replace("cython>=", "cython==")
+    )
+    session.env.update(PIP_CONSTRAINT=str(oldest), UV_CONSTRAINT=str(oldest))
     flags = " ".join([SANITIZERS, *(f"-Werror={name}" for name in NEWER_ERRORS)])
     wheel, _ = build(session, "sanitized", CC="gcc", CFLAGS=flags, LDFLAGS=SANITIZERS)
     session.install(str(wheel), *requirements("test"))
