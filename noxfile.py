@@ -18,7 +18,6 @@ RELEASES = ["6c265fd", "9804b78"]
 PYTHONS = ["3.11", "3.12", "3.13", "3.14", "3.14t", "3.15"]
 BEST_SELECTOR = "epoll" if sys.platform == "linux" else "portable"
 IN_PROCESS = "--ignore-glob=*/test_process*.py"
-NEWER_CALLS = ["tests/test_ring.py", "tests/test_native_sandboxes.py"]  # With them, and without.
 CHECK_WHEEL = Path("tests/check_wheel.py").absolute()
 PROJECT = nox.project.load_toml("pyproject.toml")
 SANITIZERS = "-O0 -fsanitize=address,undefined -fno-sanitize-recover=all"
@@ -165,7 +164,7 @@ def sanitizers(session):
     }
     folders = ["tests/channels", "tests/backend", "tests/test_native.py"]
     folders += ["tests/executor/test_turn.py", "tests/executor/test_model.py"]
-    folders += NEWER_CALLS
+    folders.append("tests/test_ring.py")  # With the newer system calls, and without.
     run_tests(session, *folders, "--host=asyncio", "--selector=epoll", env=environment)
 
 
@@ -216,7 +215,7 @@ def platforms(session):
     old = f"-nostdinc -isystem {headers} -iwithprefix include"  # The last is the compiler's own.
     wheel, _ = build(session, "old-headers", LOOPGROUP_INTERPRETED="1", CFLAGS=old)
     session.install(str(wheel), *requirements("test"))
-    run_tests(session, *NEWER_CALLS)
+    run_tests(session, "tests/test_ring.py", "tests/test_native_sandboxes.py")
 
 
 @nox.session

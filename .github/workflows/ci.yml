@@ -20,6 +20,8 @@ jobs:
           - { python: "3.12", sessions: "matrix-3.12" }
           - { python: "3.13", sessions: "matrix-3.13 cpython_suite" }
           - { python: "3.14", sessions: "matrix-3.14 lint api types docs anyio_suite libraries apps" }
+          # websockets' tests come from a Debian mirror, which this runner lacks.
+          - { python: "3.14", sessions: "library_suites -- aiohttp aiosmtpd" }
           - { python: "3.14t", sessions: "matrix-3.14t soak-3.14t" }
           - { python: "3.15", sessions: "matrix-3.15 soak-3.15" }
     steps:
