@@ -173,7 +173,7 @@ class DatagramHooks:
 
 
 class SocketView(_SocketWrapper):  # type: ignore[misc]
-    """What get_extra_info("socket") gives. It tells when the program may act on the socket itself."""
+    """What get_extra_info("socket") gives. It tells when the program may act on the socket."""
 
     __slots__ = ("_on_share", "_wrapped")
 
