@@ -19,7 +19,8 @@ class ParkingLot:
     """First come, first woken.
 
     Enter it while holding the lock that guards the condition, wait after releasing that,
-    and then look at the condition again. The lot's own lock is never held around another.
+    and then look at the condition again. Making a waiter can run Python code, so under a
+    C mutex use append(), with one that was made before.
     """
 
     __slots__ = ("_count", "_first", "_last", "_lock")

@@ -2,14 +2,23 @@ cimport cython
 
 cdef object Future, running_loop, trio, _YIELD_TO_ASYNCIO
 
+cdef class Waiter
+
+@cython.final
 cdef class Host:
-    cdef object token, _lock
-    cdef bint is_trio
-    cdef unsigned long thread_id
+    cdef object token
     cdef list _due
+    cdef unsigned long thread_id
+    cdef bint is_trio, _is_told
+    cdef cython.pymutex _mutex
+    @cython.locals(due=list, is_told=bint)
     cdef post(self, waiter)
+    @cython.locals(due=list, is_told=bint)
     cdef post_all(self, list waiters)
+    cdef _tell(self, list due)
     cdef _call_soon(self)
+    @cython.locals(due=list, waiter=Waiter)
+    cpdef _deliver(self)
 
 cpdef bint in_trio() except -1
 

@@ -10,48 +10,65 @@ from asyncio import current_task as current_asyncio_task
 from collections.abc import Awaitable
 from contextvars import Context
 from threading import get_ident
-from time import monotonic
 from typing import Any
 
 from sniffio import thread_local as running_library
 
 from .. import _trio as trio
+from .._clock import monotonic
 from .._compat.asyncio import running_loop
 from .._interrupts import interruptibly, longest_wait
-from .._locks import Lock
+from .._locks import Lock, is_interpreted
+
+_IS_INTERPRETED = is_interpreted(lambda: None)
 
 
 class Host:
     """One trio run or asyncio loop, as other threads reach it."""
 
-    __slots__ = ("_due", "_lock", "is_trio", "thread_id", "token")
+    __slots__ = ("_due", "_is_told", "_mutex", "is_trio", "thread_id", "token")
+
+    _mutex: Lock
 
     def __init__(self, token: Any, is_trio: bool) -> None:
+        if _IS_INTERPRETED:  # Compiled, it is a C mutex, which needs no making and is quicker.
+            setattr(self, "_mutex", Lock())  # noqa: B010
         # Weak, or the per-thread cache would keep a finished run alive.
         self.token = weakref.ref(token)
         self.is_trio = is_trio
         self.thread_id = get_ident()
-        self._lock = Lock()
-        # Any thread, holding _lock.
+        # Any thread, holding _mutex.
         self._due: list[Waiter] = []
+        # Each post writes to the socket that also carries the host's signals, so everything
+        # that arrives before the host looks shares the first one.
+        self._is_told = False
 
     def post(self, waiter: Waiter) -> None:
-        with self._lock:
-            first = not self._due
-            self._due.append(waiter)
-        if first:
-            self._call_soon()
+        with self._mutex:
+            due, is_told = self._due, self._is_told
+            due.append(waiter)
+        if not is_told:
+            self._tell(due)
 
     def post_all(self, waiters: list[Waiter]) -> None:
-        with self._lock:
-            first = not self._due
-            self._due.extend(waiters)
-        if first:
+        with self._mutex:
+            due, is_told = self._due, self._is_told
+            due.extend(waiters)
+        if not is_told:
+            self._tell(due)
+
+    def _tell(self, due: list[Waiter]) -> None:
+        try:
             self._call_soon()
+        except BaseException:  # From a signal's handler. The post may not have been made.
+            self._call_soon()
+            raise
+        # Only now, so that a post which is cut short for good is repeated by the next.
+        with self._mutex:
+            if self._due is due:
+                self._is_told = True
 
     def _call_soon(self) -> None:
-        # Each post writes to the socket that also carries the host's signals, so
-        # everything that arrives before the host looks shares the first one.
         token = self.token()
         if token is None:
             return
@@ -64,10 +81,15 @@ class Host:
             pass  # The host has ended, and its waiters with it.
 
     def _deliver(self) -> None:
-        with self._lock:
-            due, self._due = self._due, []
-        for waiter in due:
-            waiter.resume()
+        due: list[Waiter] = []
+        try:
+            with self._mutex:
+                due, self._due, self._is_told = self._due, due, False
+            for waiter in due:
+                waiter.resume()
+        except BaseException:  # From a signal's handler. To resume one twice does no harm.
+            self.post_all(due)
+            raise
 
 
 class _Hosts(threading.local):

@@ -13,6 +13,7 @@ from .._bridge.parking_lot import wait_until
 from .._bridge.waiter import checkpoint
 from .._checks import require_seconds
 from .._hostnames import to_ascii
+from .._interrupts import protected
 from .._turn.executor import EventExecutor, turn_of
 from . import operations
 from .activity import Activity
@@ -139,6 +140,7 @@ class Channel:
         else:
             self._core.mailbox.post(write, (snapshot(message),), size_of(message, 0))
 
+    @protected
     async def drain(self) -> None:
         """Flush, and wait until the kernel has taken everything. Cancelling ends only the wait.
 
@@ -146,11 +148,13 @@ class Channel:
         """
         await operations.drain(self._core)
 
+    @protected
     def shutdown_output(self) -> None:
         """Send EOF (close_notify, over TLS) after the flushed bytes. Reading goes on."""
         self._core.mailbox.is_eof_asked = True
         self._core.mailbox.call(self._core.shutdown_output)
 
+    @protected
     def close(self, timeout: float | None = None) -> Future[None]:
         """Deliver the flushed bytes and close.
 
@@ -163,16 +167,19 @@ class Channel:
         self._core.mailbox.call(self._core.close, timeout)
         return self.close_future
 
+    @protected
     def abort(self, reset: bool = False) -> None:
         """Try the flushed bytes once, and close: by a TCP reset if any are left, or if `reset`."""
         self._core.mailbox.is_closing = True
         self._core.mailbox.call(self._core.abort, reset)
 
+    @protected
     async def wait_draining(self) -> None:
         """Wait until this channel's server begins to drain."""
         await wait_until(self._core.mailbox.watchers(), lambda: self._core.mailbox.is_draining)
         await checkpoint()
 
+    @protected
     async def start_tls(
         self,
         context: ssl.SSLContext,
@@ -193,6 +200,7 @@ class Channel:
         hostname = to_ascii(server_hostname) if server_hostname else None
         await operations.start_tls(self._core, context, server_side, hostname, handshake_timeout)
 
+    @protected
     async def move_to(self, loop: EventExecutor) -> None:
         """Carry the channel, its handlers and its buffered bytes to another loop.
 
@@ -203,6 +211,7 @@ class Channel:
             raise TypeError(f"move_to() takes an EventLoop, such as group.next(), not {loop!r}")
         await operations.move(self._core, turn_of(loop))
 
+    @protected
     async def detach(self) -> tuple[socket.socket, bytes]:
         """Deliver what was written, then give up the socket and the bytes read ahead."""
         return await operations.detach(self._core)

@@ -1,6 +1,7 @@
 cimport cython
 
 from .._bridge.parking_lot cimport ParkingLot
+from .._turn.callbacks cimport drop_front
 
 cdef Py_ssize_t _LIMIT, _OVERHEAD
 
@@ -14,9 +15,15 @@ cdef Py_ssize_t _weight_of(entry) except -1
 @cython.final
 cdef class Inbox:
     cdef list _entries
-    cdef Py_ssize_t _first, _weight
+    cdef Py_ssize_t _first
+    cdef readonly Py_ssize_t weight
     cdef readonly ParkingLot receivers
     cdef public bint is_full
     cpdef bint is_empty(self) except -1
     cpdef put(self, entry)
-    cpdef take(self, Py_ssize_t max_bytes)
+    cpdef peek(self)
+    cpdef bint first_fits(self, Py_ssize_t max_bytes) except -1
+    cpdef pop(self, rest)
+    cpdef empty_into(self, list entries, bint keeps_decoded)
+
+cdef _message_of(entry)

@@ -1,7 +1,7 @@
 cimport cython
 
 from .._bridge.parking_lot cimport ParkingLot
-from .._bridge.waiter cimport Host, Waiter
+from .._bridge.waiter cimport Host, Waiter, new_waiter
 from .._turn.callbacks cimport get_ident
 from .._turn.turn cimport Turn
 from .calls cimport Calls
@@ -9,7 +9,7 @@ from .connection cimport Connection
 from .inbox cimport Inbox
 from .receiver cimport flag
 
-cdef object _WRITING, NOTHING, _serial_lock, _serials
+cdef object _WRITING, NOTHING, Decoded, _serial_lock, _serials
 cdef bint _IS_INTERPRETED
 cdef Py_ssize_t _LEAST_WEIGHT
 cdef int _fork_count
@@ -26,7 +26,7 @@ cdef class Mailbox:
     cdef object _stream, _close_future, _listeners
     cdef readonly unsigned long thread_id
     cdef list _running
-    cdef Py_ssize_t _posted_size, _posted_weight, _buffered_before
+    cdef Py_ssize_t _posted_size, _posted_weight, _buffered_before, _call_count
     cdef readonly Py_ssize_t drains
     cdef public Py_ssize_t drained
     cdef readonly int refusals
@@ -40,7 +40,9 @@ cdef class Mailbox:
     cdef Host known_host(self)
     cpdef refuse_if_forked(self)
     cpdef bint post(self, fn, tuple args, Py_ssize_t size=*) except -1
-    @cython.locals(size=Py_ssize_t)
+    @cython.locals(fresh=Calls)
+    cdef Calls _open_calls(self)
+    @cython.locals(size=Py_ssize_t, calls=Calls)
     cpdef Turn enqueue(self, tuple call)
     @cython.locals(calls=list, call=tuple, size=Py_ssize_t)
     cpdef run_next(self, Py_ssize_t count=*)
@@ -55,12 +57,13 @@ cdef class Mailbox:
     cpdef bint is_output_over(self) except -1
     @cython.locals(senders=ParkingLot)
     cpdef wake_senders(self)
+    @cython.locals(fresh=Inbox)
     cdef Inbox _open_inbox(self)
     @cython.locals(is_full=bint, inbox=Inbox)
     cpdef put(self, entry)
-    @cython.locals(inbox=Inbox, waiter=Waiter, host=Host, must_resume=bint)
+    @cython.locals(inbox=Inbox, waiter=Waiter, must_resume=bint)
     cpdef Waiter enter_receiver(self, Py_ssize_t refusals)
-    @cython.locals(inbox=Inbox, was_full=bint, must_resume=bint)
+    @cython.locals(inbox=Inbox, was_full=bint, is_whole=bint)
     cpdef take(self, Py_ssize_t max_bytes)
     cpdef close(self, channel)
     cpdef bint has_messages(self) except -1

@@ -10,13 +10,13 @@ from typing import Any
 
 from .._bridge.future import Future, Promise
 from .._bridge.parking_lot import ParkingLot
-from .._bridge.waiter import Host, Waiter
+from .._bridge.waiter import Host, Waiter, new_waiter
 from .._interrupts import protected
 from .._locks import Lock, global_lock, is_interpreted
 from .._turn.turn import Turn
 from .calls import STEP, Call, Calls
 from .connection import Connection
-from .inbox import NOTHING, Inbox
+from .inbox import NOTHING, Decoded, Inbox, split
 from .reader import BY_FULL_INBOX
 from .states import Output
 
@@ -37,7 +37,8 @@ _IS_INTERPRETED = is_interpreted(lambda: None)
 class Mailbox:
     """Any thread, holding _lock. Numbers and flags may be read without it, as a snapshot.
 
-    Nothing is called under the lock that could come back here, or that takes a loop's lock.
+    So may the parts that are made when first needed, since each is set once. A part is made before
+    the lock is taken, and what is dropped is kept until it is released: either can run a finalizer.
     """
 
     __slots__ = (
@@ -46,6 +47,7 @@ class Mailbox:
         *("drains", "has_stream", "is_closed", "is_closing", "is_draining", "is_eof_asked"),
         *("is_input_over", "owner", "_posted_size", "refusals", "saw_eof", "thread_id"),
         *("is_stream_closed", "is_used", "serial", "is_congested", "_running", "_buffered_before"),
+        "_call_count",
     )
 
     _lock: Lock
@@ -63,6 +65,7 @@ class Mailbox:
         # thread can tell, without the lock, whether it is the owner.
         self.thread_id = get_ident()
         self._calls: Calls | None = None
+        self._call_count = 0
         self._running: list[Call] | None = None  # Only the loop sets it.
         self._posted_size = self._posted_weight = self._buffered_before = 0
         # Messages on their way took the backlog past the high water mark. Only the loop clears it.
@@ -111,38 +114,46 @@ class Mailbox:
         is_posted: bool = _post(self, (fn, args, size))
         return is_posted
 
+    def _open_calls(self) -> Calls:
+        if self._calls is None:
+            fresh = Calls()
+            with self._lock:
+                self._calls = fresh if self._calls is None else self._calls
+        return self._calls
+
     def enqueue(self, call: Call) -> Turn:
         """The caller must have the loop that this returns call run_next(), or else abandon()."""
         self.refuse_if_forked()
-        size = call[2]
+        size, calls = call[2], self._open_calls()
         with self._lock:
-            if self._calls is None:
-                self._calls = Calls()
-            self._calls.append(call)
+            calls.append(call)
+            self._call_count += 1
             self._count(size, 1)
             return self._turn
 
     def abandon(self, turn: Turn) -> bool:
         """`turn` has ended. Return whether the channel ended with it, and its calls are dropped."""
+        calls = self._open_calls()
+        dropped: list[Call] = []
         with self._lock:
             if turn is not self._turn:
                 return False
             self.connection.lost_output |= self._posted_size > 0
-            dropped, self._calls = self._calls, None
-            self._posted_size = self._posted_weight = 0
-        del dropped  # Only now, since it may run a finalizer.
+            calls.clear_into(dropped)
+            self._call_count = self._posted_size = self._posted_weight = 0
         return True
 
     def run_next(self, count: int = 1) -> None:
         # If the channel has moved, it catches up there.
         while count > 0 and self.is_owner():
+            calls: list[Call] = []
             with self._lock:
-                if self._calls is None:
+                if self._calls is None or not self._call_count:
                     return
-                self._running = calls = self._calls.take(count)
+                self._calls.take(count, calls)
+                self._call_count -= len(calls)
+                self._running = calls
                 self._buffered_before = self.connection.writer.buffered()
-                if self._calls.is_empty():
-                    self._calls = None
             count -= len(calls)
             fn, args, size = calls[0]
             try:
@@ -160,13 +171,16 @@ class Mailbox:
                 self._follow_congestion()
 
     def _waiting(self) -> list[Call]:
+        calls: list[Call] = []
         with self._lock:
-            return [] if self._calls is None else self._calls.waiting()
+            if self._calls is not None:
+                self._calls.copy_to(calls)
+        return calls
 
     def run_posted(self) -> None:
         """On the loop, before a call that must not overtake what other threads have written."""
         # Read without the lock: a post that came before this call is seen all the same.
-        if self._calls is None or self._running is not None or self.owner.chain.has_sender:
+        if not self._call_count or self._running is not None or self.owner.chain.has_sender:
             return
         for call in self._waiting():
             if call[2] == STEP:
@@ -224,10 +238,14 @@ class Mailbox:
 
     def pending_bytes(self) -> int:
         with self._lock:
-            if self._running is None or not self.is_owner():
-                return self._backlog() - self._posted_weight + self._posted_size
-            taken_over = sum([max(call[2], 0) for call in self._running])
-            return self._posted_size - taken_over + self.connection.writer.buffered()
+            if self._running is None:
+                return self._posted_size + self.connection.writer.buffered()
+            if not self.is_owner():
+                return self._posted_size + self._buffered_before
+            size = self._posted_size + self.connection.writer.buffered()
+            for call in self._running:  # The connection has taken these over.
+                size -= max(call[2], 0)
+            return size
 
     def is_writable(self) -> bool:
         connection = self.connection
@@ -237,10 +255,11 @@ class Mailbox:
         return self.is_closing or self.is_eof_asked or self.connection.output is not _WRITING
 
     def senders(self) -> ParkingLot:
-        with self._lock:
-            if self._senders is None:
-                self._senders = ParkingLot()
-            return self._senders
+        if self._senders is None:
+            fresh = ParkingLot()
+            with self._lock:
+                self._senders = fresh if self._senders is None else self._senders
+        return self._senders
 
     def wake_senders(self) -> None:
         """Only the first in line, who wakes the next in turn: one message may use up the room."""
@@ -264,17 +283,16 @@ class Mailbox:
             return self._stream
 
     def _open_inbox(self) -> Inbox:
-        with self._lock:
-            if self._inbox is None:
-                self._inbox = Inbox()
-            return self._inbox
+        if self._inbox is None:
+            fresh = Inbox()
+            with self._lock:
+                self._inbox = fresh if self._inbox is None else self._inbox
+        return self._inbox
 
     def put(self, entry: Any) -> None:
         """On the loop."""
+        inbox = self._open_inbox()
         with self._lock:
-            if self._inbox is None:
-                self._inbox = Inbox()
-            inbox = self._inbox
             inbox.put(entry)
             self.is_used = True
             is_full = inbox.is_full
@@ -286,13 +304,15 @@ class Mailbox:
     def enter_receiver(self, refusals: int) -> Waiter | None:
         """Put the calling task in line, unless there is no need for it to wait."""
         self.refuse_if_forked()
-        inbox, waiter, host = self._open_inbox(), None, self.known_host()
+        inbox = self._open_inbox()
+        if inbox.weight:
+            return None
+        waiter = new_waiter(self.known_host())
         with self._lock:
-            if inbox.is_empty() and not self.is_input_over and refusals == self.refusals:
-                waiter = inbox.receivers.enter(host)
-            must_resume = waiter is not None and inbox.is_full
-            if must_resume:
-                inbox.is_full = False
+            if inbox.weight or self.is_input_over or refusals != self.refusals:
+                return None
+            inbox.receivers.append(waiter)
+            must_resume, inbox.is_full = inbox.is_full, False
         if must_resume:
             self.call(self.update_pause)
         return waiter
@@ -301,15 +321,25 @@ class Mailbox:
         self._open_inbox().receivers.leave(waiter)
 
     def take(self, max_bytes: int) -> Any:
-        """As Inbox.take(), or NOTHING."""
+        """The oldest message, or NOTHING. Unless `max_bytes` is 0, it is cut to that many bytes."""
+        inbox = self._open_inbox()
         with self._lock:
-            inbox = self._inbox
-            if inbox is None or inbox.is_empty():
+            entry, was_full = inbox.peek(), inbox.is_full
+            if entry is NOTHING:
                 return NOTHING
-            was_full = inbox.is_full
-            message = inbox.take(max_bytes)
-            must_resume = was_full and not inbox.is_full
-        if must_resume:
+            is_whole = inbox.first_fits(max_bytes)
+            if is_whole:
+                inbox.pop(None)
+        if is_whole:
+            message = entry.message if type(entry) is Decoded else entry
+        else:
+            message, rest = split(entry, max_bytes)
+            with self._lock:
+                if inbox.peek() is not entry:  # start_tls() or detach() has taken it meanwhile.
+                    return NOTHING
+                was_full = inbox.is_full
+                inbox.pop(rest)
+        if was_full and not inbox.is_full:
             self.call(self.update_pause)
         return message
 
@@ -334,13 +364,12 @@ class Mailbox:
     def take_raw(self, drop_decoded: bool) -> tuple[bytes, bool]:
         """On the loop. The peer's own bytes, and whether there was anything else."""
         inbox = self._open_inbox()
+        entries: list[Any] = []
         with self._lock:
-            raw = inbox.take_raw()
-            has_decoded = not inbox.is_empty()
-            if drop_decoded:
-                inbox.clear()
+            inbox.empty_into(entries, not drop_decoded)
         self.update_pause()
-        return raw, has_decoded
+        raw = [entry for entry in entries if type(entry) is not Decoded]
+        return b"".join(raw), len(raw) < len(entries)
 
     def end_input(self) -> None:
         with self._lock:
@@ -362,17 +391,18 @@ class Mailbox:
         self.refuse_if_forked()
         with self._lock:
             last = None if self._calls is None else self._calls.last()
-            if last is not None and last[0] == self.owner.drain:
-                return int(last[1][0])  # Or cancelled waits would pile up behind a busy loop.
             self.drains = number = self.drains + 1
+        if last is not None and last[0] == self.owner.drain:
+            return int(last[1][0])  # Or cancelled waits would pile up behind a busy loop.
         return number if self.post(self.owner.drain, (number,)) else 0
 
     def watchers(self) -> ParkingLot:
         self.refuse_if_forked()
-        with self._lock:
-            if self._watchers is None:
-                self._watchers = ParkingLot()
-            return self._watchers
+        if self._watchers is None:
+            fresh = ParkingLot()
+            with self._lock:
+                self._watchers = fresh if self._watchers is None else self._watchers
+        return self._watchers
 
     def wake_watchers(self) -> None:
         """On the loop."""
@@ -383,27 +413,29 @@ class Mailbox:
 
     def close_future(self) -> Future[None]:
         self.refuse_if_forked()
+        return (self._close_future or self._open_promise()).future
+
+    @protected
+    def _open_promise(self) -> Promise:
+        fresh = Promise(self._refuse_deadlock)
         with self._lock:
-            promise = self._close_future
-        if promise is None:
-            fresh = Promise(self._refuse_deadlock)
-            with self._lock:
-                if self._close_future is None:
-                    self._close_future = fresh
-                promise, is_late = self._close_future, self.is_closed
-            if is_late and promise is fresh:
-                fresh.succeed()
-        return promise.future
+            if self._close_future is not None:
+                return self._close_future
+            self._close_future, is_late = fresh, self.is_closed
+        if is_late:
+            fresh.succeed()
+        return fresh
 
     def _refuse_deadlock(self, call: str) -> None:
         self.turn().jobs.refuse_deadlock(call)
 
     def add_listener(self, listener: Callable[[Any], None]) -> bool:
         """To be called as the channel closes. False if it already has."""
+        fresh: set[Callable[[Any], None]] = set()
         with self._lock:
             if not self.is_closed:
                 if self._listeners is None:
-                    self._listeners = set()
+                    self._listeners = fresh
                 self._listeners.add(listener)
             return not self.is_closed
 

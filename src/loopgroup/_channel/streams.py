@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -12,6 +12,7 @@ from anyio.abc import ObjectStream, SocketStream, UDPSocket
 from .._bridge.cancellation import interruptions
 from .._bridge.parking_lot import wait_until
 from .._bridge.waiter import checkpoint
+from .._interrupts import protected
 from . import operations
 from .attributes import attributes_of
 from .blame import broken_error
@@ -47,6 +48,7 @@ class _Stream:
         self._core = core
         self._io = StreamIO(core, is_exclusive)
 
+    @protected
     async def send_eof(self) -> None:
         """Send EOF (close_notify, over TLS) after what was sent. Receiving goes on."""
         await checkpoint()
@@ -58,6 +60,7 @@ class _Stream:
         self.channel.flush()
         self.channel.shutdown_output()
 
+    @protected
     async def send_file(self, file: BinaryFile, offset: int = 0, count: int | None = None) -> int:
         """Send `count` bytes of a binary file from `offset`, or up to its end. Return how many.
 
@@ -72,6 +75,7 @@ class _Stream:
         finally:
             self._io.is_sending = False
 
+    @protected
     async def aclose(self) -> None:
         """Close once the kernel has taken what was sent.
 
@@ -80,10 +84,7 @@ class _Stream:
         """
         core, mailbox = self._core, self._core.mailbox
         watchers = mailbox.watchers()
-        mailbox.is_stream_closed = mailbox.is_closing = True
-        mailbox.end_input()
-        mailbox.wake_senders()
-        mailbox.call(core.flush_and_close)
+        self._begin_closing()
         try:
             await checkpoint()
             await wait_until(watchers, lambda: mailbox.is_closed)
@@ -102,6 +103,14 @@ class _Stream:
             text = "the connection ended with bytes still unsent"
             raise broken_error(mailbox, core.connection.error, text)
 
+    @protected
+    def _begin_closing(self) -> None:
+        mailbox = self._core.mailbox
+        mailbox.is_stream_closed = mailbox.is_closing = True
+        mailbox.end_input()
+        mailbox.wake_senders()
+        mailbox.call(self._core.flush_and_close)
+
     @property
     def _raw_socket(self) -> socket.socket:
         sock: socket.socket = self._core.connection.sock
@@ -118,18 +127,24 @@ class ByteStream(_Stream, SocketStream):
     def __init__(self, core: Core) -> None:
         super().__init__(core, True)
 
+    @protected
     async def receive(self, max_bytes: int = 65536) -> bytes:
         if max_bytes < 1:
             raise ValueError(f"max_bytes must be at least 1, not {max_bytes}")
         data: bytes = await self._io.receive(max_bytes, False)
         return data
 
-    def __anext__(self) -> Coroutine[Any, Any, bytes]:
-        return self._io.receive(65536, True)
+    @protected
+    async def __anext__(self) -> bytes:
+        # Not the compiled coroutine itself: as a task's own, it breaks `python -m asyncio ps`.
+        data: bytes = await self._io.receive(65536, True)
+        return data
 
+    @protected
     async def send(self, item: bytes | bytearray | memoryview) -> None:
         await self._io.send(item)
 
+    @protected
     async def wait_writable(self) -> None:
         """Wait as `send` would, and raise what it would, without sending."""
         await self._io.send(NOTHING)
@@ -138,13 +153,17 @@ class ByteStream(_Stream, SocketStream):
 class MessageStream(_Stream, ObjectStream[T]):
     """What `channel.messages()` gives. Any number of tasks may share it."""
 
+    @protected
     async def receive(self) -> T:
         message: T = await self._io.receive(0, False)
         return message
 
-    def __anext__(self) -> Coroutine[Any, Any, T]:
-        return self._io.receive(0, True)
+    @protected
+    async def __anext__(self) -> T:
+        message: T = await self._io.receive(0, True)
+        return message
 
+    @protected
     async def send(self, item: T) -> None:
         """If an encoder refuses it, this raises; from another thread, the task's next call does."""
         await self._io.send(item)
@@ -153,5 +172,6 @@ class MessageStream(_Stream, ObjectStream[T]):
 class DatagramStream(MessageStream[Any], UDPSocket):
     """A datagram channel's `messages()`, which has anyio's `sendto` as well."""
 
+    @protected
     async def send_file(self, file: BinaryFile, offset: int = 0, count: int | None = None) -> int:
         raise TypeError("a file needs a stream socket, and this channel has a datagram socket")

@@ -10,6 +10,7 @@ import anyio
 import trio
 
 from .._errors import PeerError
+from .._interrupts import protected
 from .streams import ByteStream
 
 
@@ -23,6 +24,7 @@ class TrioStream(trio.abc.HalfCloseableStream):
         self._is_sending = False  # Only to tell callers of their mistake, as the stream's own.
         self._has_sent_eof = False  # Whoever is sending.
 
+    @protected
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         size = 65536 if max_bytes is None else operator.index(max_bytes)
         with _trio_exceptions():
@@ -31,14 +33,17 @@ class TrioStream(trio.abc.HalfCloseableStream):
             except anyio.EndOfStream:
                 return b""
 
+    @protected
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         with self._sending():
             await self._stream.send(data)
 
+    @protected
     async def wait_send_all_might_not_block(self) -> None:
         with self._sending():
             await self._stream.wait_writable()
 
+    @protected
     async def send_eof(self) -> None:
         with self._sending():
             if not self.channel.is_open and not self._has_sent_eof:
@@ -46,6 +51,7 @@ class TrioStream(trio.abc.HalfCloseableStream):
             await self._stream.send_eof()
             self._has_sent_eof = True
 
+    @protected
     async def aclose(self) -> None:
         with _trio_exceptions():
             await self._stream.aclose()

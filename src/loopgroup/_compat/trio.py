@@ -124,6 +124,7 @@ class RescheduleGuard:
         if not self._watched:
             _install(self._stock_reschedule)
 
+    @trio.lowlevel.enable_ki_protection
     def _reschedule(self, task: Any, *args: Any, **kwargs: Any) -> None:
         """Trio's own goes through the caller's run, and raises too late on a thread with none."""
         caller = get_ident()
@@ -154,6 +155,7 @@ def _install(reschedule: Callable[..., None]) -> None:
 def _guarded(stock: Any, thread_id: int, fail_wait: Callable[[Any], None]) -> type:
     stock_reschedule = stock.reschedule
 
+    @trio.lowlevel.enable_ki_protection
     def reschedule(runner: Any, task: Any, *args: Any, **kwargs: Any) -> None:
         if task._runner is runner and get_ident() == thread_id:
             stock_reschedule(runner, task, *args, **kwargs)

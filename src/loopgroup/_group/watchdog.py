@@ -1,10 +1,10 @@
 """The thread behind `blocked_after`."""
 
 import threading
-import time
 from collections.abc import Sequence
 from contextvars import Context
 
+from .._clock import monotonic
 from .._errors import logger
 from .._loop.thread import LoopThread
 
@@ -27,7 +27,7 @@ class Watchdog:
         # For each loop: the step that it was last seen in, and when to report that step.
         seen: dict[LoopThread, tuple[tuple[int, int], float]] = {}
         while not self._stop.wait(min(self._limit / 4, 60)):
-            now = time.monotonic()
+            now = monotonic()
             for loop in self._loops:
                 step = loop.step()
                 if loop.turn.selecting or loop not in seen or seen[loop][0] != step:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import weakref
 from collections.abc import Callable, Coroutine
 from contextvars import Context
@@ -21,6 +20,7 @@ from .._interrupts import protected
 from .._locks import Lock
 from .._turn.job import Job, Library, Stage
 from .._turn.jobs import log_report
+from .libraries import make_task
 
 
 class _TrioTasks:
@@ -47,7 +47,7 @@ class _AsyncioTasks:
         pass
 
     def spawn(self, coroutine: Coroutine[Any, Any, None], context: Context, name: str) -> object:
-        return asyncio.Task(coroutine, loop=self._loop, context=context, name=name)
+        return make_task(self._loop, coroutine, context, name)
 
 
 class HostQueue:
@@ -99,11 +99,6 @@ class HostQueue:
                 return
             job.stage = Stage.RUNNING
         job.run()
-        if isinstance(job.task, asyncio.Task):  # One that is cancelled at once never starts.
-            job.task.add_done_callback(functools.partial(self._abandoned, job))
-
-    def _abandoned(self, job: Job, _task: object) -> None:
-        self.finish(job, None)
 
     def withdraw(self, job: Job) -> bool:
         with self.lock:

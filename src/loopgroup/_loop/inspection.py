@@ -7,7 +7,6 @@ import concurrent.futures
 import gc
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from time import monotonic
 from traceback import FrameSummary
 from types import FrameType
 from typing import Any
@@ -17,6 +16,7 @@ import anyio
 from .. import _trio as trio
 from .._channel.channel import Channel
 from .._channel.streams import ByteStream, MessageStream
+from .._clock import monotonic
 from .._compat.asyncio import awaited_by, running_loop
 from .._interrupts import protected
 from .._turn.job import Job, Stage, name_of_task

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import math
 from collections.abc import Callable, Coroutine
 from contextvars import Context
@@ -14,6 +15,26 @@ from .._aio.private import AsyncioLoop
 from .._bridge.waiter import declare_no_guest
 
 Publish = Callable[[anyio.lowlevel.EventLoopToken | None], None]
+
+
+def make_task(
+    loop: asyncio.AbstractEventLoop,
+    coroutine: Coroutine[Any, Any, None],
+    context: Context,
+    name: str,
+) -> asyncio.Task[None]:
+    """Through the loop's task factory, if it has one."""
+    if loop.get_task_factory() is None:
+        return asyncio.Task(coroutine, loop=loop, context=context, name=name)
+    coroutine.__qualname__ = name  # type: ignore[attr-defined]  # Tracers name their spans by it.
+    task = context.run(loop.create_task, coroutine)  # Many factories take no keywords.
+    task.set_name(name)
+    return task
+
+
+def _is_new(coroutine: Coroutine[Any, Any, None]) -> bool:
+    """That of an eager task is not."""
+    return inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED
 
 
 class AsyncioTasks:
@@ -32,8 +53,10 @@ class AsyncioTasks:
 
     def spawn(self, coroutine: Coroutine[Any, Any, None], context: Context, name: str) -> object:
         ready = self._aio.turn.callbacks.ready
-        task = asyncio.Task(coroutine, loop=self._aio, context=context, name=name)
-        ready.pop().run()  # The task's first step, which must come before the next job.
+        queued = len(ready)
+        task = make_task(self._aio, coroutine, context, name)
+        if self._aio.get_task_factory() is None or (len(ready) > queued and _is_new(coroutine)):
+            ready.pop().run()  # The task's first step, which must come before the next job.
         return task
 
     def clock_moved(self) -> None:

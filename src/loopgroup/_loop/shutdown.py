@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import Context
 from typing import Any
 
 from .._bridge.future import Future
+from .._clock import monotonic
 from .._errors import logger
 from .._interrupts import protected
 from .._locks import Lock
@@ -33,13 +33,13 @@ class _Countdown:
 
     def __init__(self, seconds: float, clock: ManualTime | None) -> None:
         self._clock = clock
-        self._real_end = time.monotonic() + seconds
+        self._real_end = monotonic() + seconds
         self._manual_end = clock.now() + seconds if clock else 0.0
 
     def remaining(self) -> float:
         if self._clock is not None and self._clock.now() >= self._manual_end:
             return 0.0
-        return min(max(self._real_end - time.monotonic(), 0.0), threading.TIMEOUT_MAX)
+        return min(max(self._real_end - monotonic(), 0.0), threading.TIMEOUT_MAX)
 
 
 class Shutdown:

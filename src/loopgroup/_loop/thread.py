@@ -116,7 +116,6 @@ class LoopThread:
             raise TypeError(f"thread_factory must return an unstarted Thread, not {thread!r}")
         Context().run(thread.start)  # On free-threaded builds it inherits this context.
         self.thread = thread
-        self.jobs.lifecycle.start_thread = None
 
     @protected
     def token(self) -> EventLoopToken:

@@ -4,8 +4,8 @@ import contextlib
 import errno
 import selectors
 import socket
-import time
 
+from .._clock import monotonic
 from .._errors import logger
 from .contract import (
     READ,
@@ -106,9 +106,9 @@ class PortableSelector:
             self.send(sends)
             if sum(sends[1::2]) < offered:
                 timeout = 0
-        started = time.monotonic()
+        started = monotonic()
         ready = self._selector.select(timeout)
-        self.waited = 0.0 if timeout == 0 else time.monotonic() - started
+        self.waited = 0.0 if timeout == 0 else monotonic() - started
 
         events: Events = []
         if self._stale:

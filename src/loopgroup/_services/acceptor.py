@@ -7,9 +7,9 @@ import socket
 from collections.abc import Callable
 from contextvars import Context
 from math import inf
-from time import monotonic
 
 from .._channel.sockets import accept
+from .._clock import monotonic
 from .._errors import logger
 from .._selectors.contract import READ, Addresses
 from .._turn.callbacks import TimerHandle, new_handle

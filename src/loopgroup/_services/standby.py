@@ -8,10 +8,10 @@ import socket
 import threading
 from collections.abc import Sequence
 from contextvars import Context
-from time import monotonic
 from typing import Protocol
 
 from .._channel.sockets import accept
+from .._clock import monotonic
 from .._loop.event_loop import EventLoop
 from .._selectors.contract import Addresses
 from .._turn.executor import turn_of

@@ -47,7 +47,8 @@ class Broadcast(Generic[T]):
         # Any thread, holding _lock.
         self._subscriptions: dict[Subscription[T], None] = {}
         self._waiters = ParkingLot()
-        self._is_closed = False
+        self._unpublished: deque[T] = deque()
+        self._is_publishing = self._is_closed = False
 
     @protected
     def subscribe(self) -> Subscription[T]:
@@ -63,23 +64,34 @@ class Broadcast(Generic[T]):
     @protected
     def publish(self, item: T) -> None:
         """It never waits. Raises `anyio.ClosedResourceError` after `close()`."""
-        dropped = []  # Freed after the lock: a finalizer may publish.
+        dropped: list[T] = []  # Freed after the lock: a finalizer may publish.
         with self._lock:
             if self._is_closed:
                 raise ClosedResourceError("this Broadcast is closed: publish before close()")
-            for subscription in list(self._subscriptions):
-                items = subscription._items
-                if len(items) < self._max_size:
-                    items.append(item)
-                elif self._drops_oldest:
-                    dropped.append(items.popleft())
-                    items.append(item)
-                    subscription._dropped += 1
-                else:
-                    subscription._state = _State.CUT_OFF
-                    del self._subscriptions[subscription]
+            # A finalizer that publishes from in here only queues, so that all see one order.
+            self._unpublished.append(item)
+            while self._unpublished and not self._is_publishing:
+                self._is_publishing = True
+                try:
+                    while self._unpublished:
+                        self._hand_out(self._unpublished.popleft(), dropped)
+                finally:
+                    self._is_publishing = False
             waiters = self._waiters.pop_all()
         wake_all(waiters, 0)
+
+    def _hand_out(self, item: T, dropped: list[T]) -> None:
+        for subscription in list(self._subscriptions):
+            items = subscription._items
+            if len(items) < self._max_size:
+                items.append(item)
+            elif self._drops_oldest:
+                dropped.append(items.popleft())
+                items.append(item)
+                subscription._dropped += 1
+            else:
+                subscription._state = _State.CUT_OFF
+                self._subscriptions.pop(subscription, None)
 
     @protected
     def close(self) -> None:
@@ -159,6 +171,8 @@ class Subscription(ObjectReceiveStream[T]):
             if self._state is _State.OPEN and may_wait:
                 waiter = self._source._waiters.enter()
                 self._waiters.add(waiter)
+                if self._items or self._state is not _State.OPEN:  # A finalizer has come between.
+                    waiter.resume()
                 return waiter
             if self._state is _State.CUT_OFF:
                 raise SlowSubscriberError(

@@ -20,21 +20,21 @@ cdef class Request(Waiter):
 @cython.final
 cdef class Buffer:
     cdef object _items, _lock, _max_size
-    cdef Py_ssize_t _open_receivers, _open_senders, _reserved
+    cdef Py_ssize_t _open_receivers, _open_senders, _reserved, _changes
     cdef ParkingLot _receivers, _senders
     cpdef End open_end(self, bint sends, End original)
     @cython.locals(line=ParkingLot, request=Request)
     cpdef close_end(self, End end, unsigned long task_thread)
-    @cython.locals(receiver=Request)
+    @cython.locals(receiver=Request, changes=Py_ssize_t)
     cpdef Request put(self, End end, item, unsigned long task_thread)
-    @cython.locals(sender=Request)
+    @cython.locals(sender=Request, changes=Py_ssize_t)
     cpdef get(self, End end, unsigned long task_thread)
     cpdef bint leave(self, Request request) except -1
     @cython.locals(successor=Request)
     cpdef give_up_receiving(self, Request request)
     cdef ParkingLot _line_of(self, End end)
     @cython.locals(request=Request)
-    cdef Request _enter(self, End end, item, unsigned long task_thread)
+    cdef Request _enter(self, End end, item, unsigned long task_thread, Py_ssize_t changes)
     cdef _end_if_spent(self, unsigned long task_thread)
 
 @cython.locals(request=Request)

@@ -45,6 +45,7 @@ class Buffer:
     """
 
     __slots__ = (
+        "_changes",
         "_items",
         "_lock",
         "_max_size",
@@ -60,6 +61,7 @@ class Buffer:
         self._lock = Lock()
         # Any thread, holding _lock.
         self._items: deque[Any] = deque()
+        self._changes = 0  # Counts the calls that may end a wait.
         self._reserved = 0
         self._senders = ParkingLot()
         self._receivers = ParkingLot()
@@ -78,16 +80,19 @@ class Buffer:
         with self._lock:
             if end.is_closed:
                 return
+            self._changes += 1
             end.is_closed = True
             self._open_senders -= end.sends
             self._open_receivers -= not end.sends
             if end.waiting:
                 line = self._line_of(end)
-                for request in _pop_all(line):
+                requests = _pop_all(line)
+                for request in requests:
+                    if request.end is not end:
+                        line.append(request)
+                for request in requests:  # Only now that the line is whole: it runs Python code.
                     if request.end is end:
                         request.wake_from(task_thread)
-                    else:
-                        line.append(request)
             if not self._open_receivers:
                 self._senders.unpark_all(task_thread)
             self._end_if_spent(task_thread)
@@ -107,6 +112,7 @@ class Buffer:
     def put(self, end: End, item: Any, task_thread: int) -> Request | None:
         """Return a request to wait on if there is no room. Only a task can wait."""
         with self._lock:
+            changes = self._changes = self._changes + 1
             if end.is_closed:
                 raise ClosedResourceError
             if not self._open_receivers:
@@ -115,7 +121,7 @@ class Buffer:
             if receiver is not None:
                 self._reserved += 1
             elif len(self._items) - self._reserved >= self._max_size:
-                return self._enter(end, item, task_thread)
+                return self._enter(end, item, task_thread, changes)
             self._items.append(item)
         if receiver is not None:
             receiver.wake_from(task_thread)
@@ -125,6 +131,7 @@ class Buffer:
         """Return an item, or a request to wait on."""
         sender = None
         with self._lock:
+            changes = self._changes = self._changes + 1
             if end.is_closed:
                 raise ClosedResourceError
             if len(self._items) - self._reserved <= self._max_size:
@@ -134,7 +141,7 @@ class Buffer:
             elif len(self._items) == self._reserved:
                 if not self._open_senders and not self._items:
                     raise EndOfStream
-                return self._enter(end, None, task_thread)
+                return self._enter(end, None, task_thread, changes)
             item = self._items.popleft()
         if sender is not None:
             sender.wake_from(task_thread)
@@ -178,7 +185,7 @@ class Buffer:
     def _line_of(self, end: End) -> ParkingLot:
         return self._senders if end.sends else self._receivers
 
-    def _enter(self, end: End, item: Any, task_thread: int) -> Request:
+    def _enter(self, end: End, item: Any, task_thread: int, changes: int) -> Request:
         if not task_thread:
             raise WouldBlock
         request = Request()
@@ -187,6 +194,8 @@ class Buffer:
         request.is_served = False
         end.waiting += 1
         self._line_of(end).append(request)
+        if changes != self._changes:  # Making it ran a finalizer, which used this stream.
+            request.resume()
         return request
 
     def _end_if_spent(self, task_thread: int) -> None:

@@ -27,11 +27,15 @@ cdef extern from *:
         return result;
     }
     #define call_in_context_bare(context, fn) call_in_context(context, fn, NULL)
+    #define drop_list_front(items, count) PyList_SetSlice(items, 0, count, NULL)
     """
+    # _lists.drop_front() with no slice object, whose making could start the collector.
+    int drop_front "drop_list_front"(list items, Py_ssize_t count) except -1
     object call_in "call_in_context_bare"(context, fn)
     object call_with_in "call_in_context"(context, fn, arg)
 
 cdef object _NO_ARG, heappop, heappush
+cdef int _WAITING, _DUE, _SPENT
 cdef double inf
 
 cdef class Runnable:
@@ -54,9 +58,12 @@ cdef Handle _new_handle(callback, first, tuple rest, context)
 cdef class TimerHeap
 cdef class Callbacks
 
+@cython.final
 cdef class TimerHandle(Handle):
     cdef readonly double deadline
     cdef TimerHeap heap
+    cdef int stage
+    cpdef run(self)
 
 @cython.locals(timer=TimerHandle)
 cpdef TimerHandle new_timer(TimerHeap heap, double deadline, callback, tuple args, context)
@@ -69,6 +76,7 @@ cdef class TimerHeap:
     cdef readonly long long next_rank
     cpdef push(self, TimerHandle timer, long long rank)
     cdef note_cancelled(self)
+    cdef clear(self)
     cpdef pop_due(self, double now, list due)
     cpdef double next_deadline(self) except? -1
 

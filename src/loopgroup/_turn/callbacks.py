@@ -12,7 +12,7 @@ from typing import Any
 
 from .._errors import WrongThreadError
 from .._interrupts import protected
-from .._locks import Lock, is_interpreted
+from .._locks import Lock, global_lock, is_interpreted
 from .waker import Waker
 from .wrong_thread import WrongThreadPolicy, pass_on_if_done
 
@@ -28,6 +28,11 @@ globals().update(new_context=Context, call_in=Context.run, call_with_in=Context.
 
 _IS_INTERPRETED = is_interpreted(lambda: None)
 _NO_ARG: Any = object()
+_context_lock = global_lock()  # For giving a context to a handle that has none.
+# A timer's stage. Numbers, because an enum would cost a lookup for each.
+_WAITING = 0
+_DUE = 1
+_SPENT = 2  # It has run, or has been cancelled.
 
 
 class Runnable:
@@ -40,7 +45,7 @@ class Runnable:
 
 
 class Handle(Runnable):
-    """The counterpart of asyncio.Handle."""
+    """The counterpart of asyncio.Handle. Any thread may use it, so its call is set once."""
 
     __slots__ = ("_first", "_rest", "callback", "context", "is_cancelled")
 
@@ -79,9 +84,11 @@ class Handle(Runnable):
         return self.is_cancelled
 
     def get_context(self) -> Context:
-        if self.context is None:
-            self.context = new_context()
-        return self.context
+        fresh = new_context()
+        with _context_lock:
+            if self.context is None:
+                self.context = fresh
+            return self.context
 
     def __repr__(self) -> str:
         state = "cancelled" if self.is_cancelled else repr(self.callback)
@@ -105,27 +112,51 @@ def _new_handle(
 
 
 class TimerHandle(Handle):
-    """The counterpart of asyncio.TimerHandle. It belongs to whoever owns its heap."""
+    """The counterpart of asyncio.TimerHandle.
 
-    __slots__ = ("deadline", "heap")
+    Cancelling lets go of its call. So the call, like `stage`, belongs to whoever owns the heap.
+    """
+
+    __slots__ = ("deadline", "heap", "stage")
 
     deadline: float
-    heap: TimerHeap | None
+    heap: TimerHeap
+    stage: int
 
     def when(self) -> float:
         return self.deadline
 
+    def run(self) -> None:
+        self.stage = _SPENT
+        Handle.run(self)
+        self = None  # type: ignore[assignment]  # As in Handle.run().
+
     def cancel(self) -> None:
-        heap = self.heap
-        if heap is not None and heap.owner is not None and heap.owner.is_foreign():
-            heap.owner.hand_over("a timer's cancel()", self.cancel)
-            self.is_cancelled = True  # At once, or it could fire before its owner hears.
-            return
-        self.is_cancelled = True
-        self.set_call(None, ())
-        if heap is not None:
-            self.heap = None
-            heap.note_cancelled()
+        owner = self.heap.owner
+        if owner is None or owner.thread_id == get_ident():
+            self.is_cancelled = True
+            self.set_call(None, ())
+            stage, self.stage = self.stage, _SPENT
+            if stage == _WAITING:
+                self.heap.note_cancelled()
+        elif self.stage == _SPENT:
+            self.is_cancelled = True
+        else:
+            _cancel_from_outside(owner, self)
+
+    def __repr__(self) -> str:
+        owner = self.heap.owner
+        if self.is_cancelled or owner is None or owner.thread_id == get_ident():
+            return Handle.__repr__(self)
+        return f"<{type(self).__name__} when={self.deadline}>"
+
+
+@protected
+def _cancel_from_outside(owner: Callbacks, timer: TimerHandle) -> None:
+    if owner.is_foreign():
+        owner.complain("a timer's cancel()")
+    timer.is_cancelled = True  # At once, or it could fire before its owner hears.
+    owner.post(new_handle(timer.cancel, (), None))
 
 
 def new_timer(
@@ -137,6 +168,7 @@ def new_timer(
     timer.is_cancelled = False
     timer.deadline = deadline
     timer.heap = heap
+    timer.stage = _WAITING
     return timer
 
 
@@ -165,12 +197,16 @@ class TimerHeap:
     def _sweep(self) -> None:
         entries = [entry for entry in self._entries if not _timer_of(entry).is_cancelled]
         heapify(entries)
-        self._entries = entries
+        self._entries[:] = entries
+
+    def clear(self) -> None:
+        self._entries.clear()
+        self.live = 0
 
     def pop_due(self, now: float, due: list[Any]) -> None:
         while self.next_deadline() <= now and self._entries:
             timer = _timer_of(heappop(self._entries))
-            timer.heap = None
+            timer.stage = _DUE
             self.live -= 1
             due.append(timer)
 
@@ -215,7 +251,8 @@ class Callbacks:
         # Written by the loop thread, read by any.
         self.thread_id = 0  # While the loop runs.
         self.is_strict = False  # In debug mode.
-        # Loop thread only.
+        # Loop thread only. Neither is ever replaced, since a thread that saw the loop as not yet
+        # running may still be adding to it.
         self.ready: list[Any] = []
         self.timers = TimerHeap(self)
         # Any thread, holding _mutex. The loop also reads the flags without
@@ -317,8 +354,8 @@ class Callbacks:
         with self._mutex:
             self.closed = True
         self.admit_foreign()
-        self.ready = []
-        self.timers = TimerHeap(None)
+        self.ready.clear()
+        self.timers.clear()
 
 
 @protected

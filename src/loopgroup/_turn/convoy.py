@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import os
 import threading
-from time import monotonic
 
+from .._clock import monotonic
 from .._locks import gil_is_on
 
 _FEWEST_RECORDS = 8

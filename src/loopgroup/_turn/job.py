@@ -6,10 +6,10 @@ import concurrent.futures
 import enum
 import functools
 import weakref
+from asyncio import isfuture
 from collections.abc import Callable, Coroutine
 from contextvars import Context, copy_context
 from threading import current_thread
-from time import monotonic
 from types import CoroutineType
 from typing import Any, Protocol
 
@@ -20,6 +20,7 @@ from sniffio import current_async_library_cvar
 from .._bridge.cancellation import Ending, cancellations
 from .._bridge.future import Failure, Future, settle
 from .._bridge.waiter import running_task
+from .._clock import monotonic
 from .._interrupts import protected
 from .._locks import Lock
 from .callbacks import Runnable, TimerHandle
@@ -121,7 +122,7 @@ class Job(Runnable):
         self.stop_requested = False
         # Loop thread only, but dump_tasks() reads `task` from any.
         self.is_async = False
-        self.task: object = None
+        self.task: Any = None
         self._scope: anyio.CancelScope | None = None
 
     def report_to(self, future: Future[Any]) -> None:
@@ -203,22 +204,42 @@ class Job(Runnable):
 
     def run(self) -> None:
         fn, args, context = self.fn, self.args, self._context
-        library = self.queue.library
         ending: Ending
         try:
             assert fn is not None and context is not None
-            library.ensure_started()
+            self.queue.library.ensure_started()
             result = context.run(fn, *args)
             if type(result) is CoroutineType or isinstance(result, Coroutine):
-                self.is_async = True
-                # Kept, because asyncio would let a task that nothing refers to be collected.
-                self.task = library.spawn(self._drive(result), context, _name_of(result))
-                return
+                return self._spawn(result, context)
             ending = outcome.Value(result)
         except BaseException as error:
             ending = _ending_of(error)
         self.queue.finish(self, ending)
         del ending  # As in _drive().
+
+    def _spawn(self, coroutine: Coroutine[Any, Any, Any], context: Context) -> None:
+        self.is_async = True
+        driver: Any = self._drive(coroutine)
+        try:
+            task = self.queue.library.spawn(driver, context, _name_of(coroutine))
+        except BaseException:  # From a task factory.
+            driver.close()
+            coroutine.close()
+            raise
+        if self.stage is not Stage.RUNNING:  # It has ended in its first step.
+            return
+        self.task = task  # Or asyncio would let a task that nothing refers to be collected.
+        if not driver.cr_suspended and isfuture(task):
+            task.add_done_callback(functools.partial(self._end_if_unstarted, driver, coroutine))
+
+    def _end_if_unstarted(self, driver: Any, coroutine: Any, task: Any) -> None:
+        """A task that is cancelled before its first step never runs its coroutine."""
+        if self.task is task:
+            self.task = None
+            driver.close()
+            coroutine.close()
+            error = None if task.cancelled() else task.exception()
+            self.queue.finish(self, None if error is None else outcome.Error(error))
 
     async def _drive(self, coroutine: Coroutine[Any, Any, Any]) -> None:
         ending: Ending = None

@@ -73,8 +73,18 @@ class Lifecycle:
                     self.note_cancelled()
                 return False
         if self.start_thread is not None and kind is not Kind.INTERNAL_CALL:
-            self.start_thread()
+            self._see_to_thread()
         return True
+
+    def _see_to_thread(self) -> None:
+        # Taken first, since a finalizer may offer work while the thread starts.
+        start, self.start_thread = self.start_thread, None
+        try:
+            if start is not None:
+                start()
+        except BaseException:
+            self.start_thread = start
+            raise
 
     def repeats_timers(self) -> bool:
         return _ADMISSION[self.phase][Kind.TIMER] is _RUN

@@ -6,16 +6,16 @@ import contextlib
 import errno
 import functools
 import os
-import time
 from collections.abc import Callable
 from typing import Any
 
+from .. import _clock
 from .._selectors.contract import READ, STALE, WRITE, Payload, Selector
 from .callbacks import Callbacks, Handle, Runnable
 
 # Compiled, this name is the C function, which an import could not assign to.
 monotonic: Callable[[], float]
-globals()["monotonic"] = time.monotonic
+globals()["monotonic"] = _clock.monotonic
 
 # Flushed bytes wait for the next select, to share its system calls, but no longer than this.
 SEND_DELAY = 0.001
@@ -257,7 +257,7 @@ class Poller:
     def close(self) -> None:
         for watch in self.watches.values():
             watch.interest = 0
-        self.watches = {}
+        self.watches.clear()
         self.flushed = []
         self._callbacks.waker.redirect(lambda: None)  # A producer may be on its way to wake it.
         self.selector.close()

@@ -2,7 +2,7 @@ cimport cython
 from cpython.time cimport monotonic
 
 from .._bridge.waiter cimport Host
-from .callbacks cimport Callbacks, Runnable
+from .callbacks cimport Callbacks, Runnable, drop_front
 from .convoy cimport ConvoyGuard
 from .jobs cimport JobQueue
 from .poller cimport Poller
@@ -53,7 +53,7 @@ cdef class Turn:
     cdef double read_clock(self) except? -1
     @cython.locals(deadline=double)
     cpdef double next_deadline(self) except? -1
-    @cython.locals(batch=list, index=Py_ssize_t, item=Runnable)
+    @cython.locals(ready=list, batch=list, index=Py_ssize_t, item=Runnable)
     cpdef run_batch(self)
     @cython.locals(now=double)
     cpdef run_step(self, Runnable item)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from typing import Any
 
+from .. import _clock, _lists
 from .._bridge.waiter import Host
 from .._errors import logger
 from .._selectors.contract import Selector
@@ -17,10 +17,11 @@ from .strategy import Select, wait_when_idle
 from .waker import Waker
 from .wrong_thread import WrongThreadPolicy
 
-# Compiled, this name is the C function, which an import could not assign to.
-# ruff: noqa: F821 (mypy sees the declaration, and still catches undefined names)
+# Compiled, these names are C functions, which an import could not assign to.
+# ruff: noqa: F821 (mypy sees the declarations, and still catches undefined names)
 monotonic: Callable[[], float]
-globals()["monotonic"] = time.monotonic
+drop_front: Callable[[list[Any], int], None]
+globals().update(monotonic=_clock.monotonic, drop_front=_lists.drop_front)
 
 JOBS_PER_LOOK = 64
 TURNS_PER_CALL = 16
@@ -29,6 +30,10 @@ TURNS_TO_REPLY = 2  # One to receive, and one for the checkpoint of a send.
 MAX_SELECT_FAILURES = 8
 LONGEST_SLEEP = 86400.0
 FOREVER = float("inf")
+
+
+def _real_now() -> float:
+    return monotonic()
 
 
 class Turn:
@@ -48,7 +53,7 @@ class Turn:
         wrong_thread: WrongThreadPolicy | None = None,
     ) -> None:
         self.name = name
-        self.now = manual_now or time.monotonic
+        self.now = manual_now or _real_now
         self._manual_time = manual_now is not None
         self._io_ratio = io_ratio
         self._rebuild_threshold = rebuild_threshold
@@ -265,12 +270,12 @@ class Turn:
             self.jobs.lock.release()
 
     def run_batch(self) -> None:
-        callbacks = self.callbacks
-        batch = callbacks.ready
-        if not batch:
+        ready = self.callbacks.ready
+        if not ready:
             return
         # What these callbacks queue waits a turn, so it cannot starve the sockets.
-        callbacks.ready = []
+        batch = ready[:]
+        drop_front(ready, len(batch))
         index = 0
         try:
             for index in range(len(batch)):
@@ -278,7 +283,7 @@ class Turn:
                 batch[index] = None
                 self.run_step(item)
         except BaseException:
-            callbacks.ready[:0] = batch[index + 1 :]
+            ready[:0] = batch[index + 1 :]
             raise
         item = None  # As in Handle.run().
 
