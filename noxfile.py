@@ -77,6 +77,7 @@ def lint(session):
     session.run("mypy")
     session.run("lint-imports", "--no-cache", "--no-logo", env={"PYTHONPATH": "src"})
     session.run("python", "lint/private_names.py")
+    session.run("python", "lint/compiled_classes.py")
 
 
 @nox.session

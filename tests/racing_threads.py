@@ -102,7 +102,9 @@ class Race:
         except REFUSALS:
             pass
         except Exception as error:
-            self.failures.append(f"{target!r}.{name}: {error!r}")
+            # The repr() of asyncio's own datagram transport can trip over its closing.
+            if name != "__repr__" or not isinstance(target, asyncio.DatagramTransport):
+                self.failures.append(f"{type(target)}.{name}: {error!r}")
 
 
 @functools.cache
@@ -135,8 +137,15 @@ class Deaf(asyncio.Protocol, asyncio.DatagramProtocol):
     pass
 
 
+def unless_refused(loop, context):
+    """A call that was handed over has no caller left to raise in."""
+    if not isinstance(context.get("exception"), REFUSALS):
+        loop.default_exception_handler(context)
+
+
 async def transports(race):
     loop, upgrades = asyncio.get_running_loop(), itertools.cycle([False, True])
+    loop.set_exception_handler(unless_refused)
     while race.is_on():
         ours, theirs = socket.socketpair()
         stream, _ = await loop.create_connection(Deaf, sock=ours)

@@ -6,12 +6,12 @@ cdef tuple _SIGNALS
 cdef class _MainThread:
     cdef unsigned long ident
     cdef bint is_deferring
-    cdef dict stand_ins, deferred
+    cdef dict stand_ins, deferred  # Main thread only.
 
 cdef _MainThread _main
 
 cdef class _StandIn:
-    cdef object handler
+    cdef object handler  # Main thread only.
 
 @cython.locals(caller=cython.ulong)
 cpdef bint on_main_thread() except -1

@@ -5,11 +5,11 @@ from .._turn.callbacks cimport Callbacks, call_with_in
 cdef int BY_CLOSE, BY_SENDFILE, BY_USER
 
 cdef class ProtocolAdapter(Receiver):
-    cdef readonly object loop, context
-    cdef Connection _connection
-    cdef Callbacks _callbacks
-    cdef object _protocol, _transport
-    cdef public object after_close, on_error
+    cdef readonly object loop, context  # Set once.
+    cdef Connection _connection  # Set once.
+    cdef Callbacks _callbacks  # Set once.
+    cdef object _protocol, _transport  # Set once.
+    cdef public object after_close, on_error  # Loop thread only.
     cdef public double close_timeout
     cdef public bint is_close_pending, can_half_close, has_written_eof, is_sending_file
     cdef readonly bint is_told_to_pause

@@ -7,10 +7,10 @@ cdef object monotonic
 
 @cython.final
 cdef class DatagramBatches:
-    cdef Turn _turn
-    cdef Callbacks _callbacks
-    cdef object _sock, _family, _transport, _send_alone
-    cdef list _unread, _gathered
+    cdef Turn _turn  # Set once.
+    cdef Callbacks _callbacks  # Set once.
+    cdef object _sock, _family, _transport, _send_alone  # Set once.
+    cdef list _unread, _gathered  # Loop thread only.
     cdef bint _may_gather, _is_gathering, _is_queued
     cdef public bint is_paused
     cpdef bint is_reading(self) except -1

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import socket
 from collections.abc import Callable
-from time import monotonic
 from typing import Any
 
+from .._clock import monotonic
 from .._selectors.contract import DATAGRAMS_PER_CALL, Datagram
 from .._turn.poller import SEND_DELAY
 from .._turn.turn import Turn

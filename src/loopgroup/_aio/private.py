@@ -11,12 +11,12 @@ import logging
 import math
 import selectors
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context, copy_context
 from types import NoneType
 from typing import Any
 
+from .._clock import monotonic
 from .._compat.asyncio import bind_hooks, describe_handle, drop_own_frames, run_handle, running_loop
 from .._errors import logger
 from .._selectors.contract import READ, WRITE
@@ -86,6 +86,7 @@ class AsyncioLoop(TransportLoop):
         self._last_stock_handle: asyncio.Handle | None = None  # To name a slow step by.
         self.time = turn.now
         turn.jobs.report = self.call_exception_handler
+        turn.debug_runner = self._run_timed
         try:
             super().__init__(_SelectorStandIn(turn.poller), _ReadyStandIn(self), turn.run_some)
         except BaseException:
@@ -144,7 +145,6 @@ class AsyncioLoop(TransportLoop):
         super().set_debug(enabled)
         self.get_debug = bool(enabled).__bool__  # Every new future asks.
         self.turn.callbacks.is_strict = enabled
-        self.turn.debug_runner = self._run_timed if enabled else None
         # Bound to the instance, the turn's own methods are reached with no frame between.
         # Debug mode falls back to the class: stock checks, handles and tracebacks.
         for name in _SCHEDULING:
@@ -196,10 +196,10 @@ class AsyncioLoop(TransportLoop):
 
     def _run_timed(self, step: Runnable) -> None:
         self._last_stock_handle = None
-        began = time.monotonic()
+        began = monotonic()
         try:
             step.run()
-            took = time.monotonic() - began
+            took = monotonic() - began
             # A job is no callback of asyncio's: `blocked_after` is what watches those.
             if took >= self.slow_callback_duration and not isinstance(step, Job):
                 stock = self._last_stock_handle

@@ -7,7 +7,7 @@ cdef int _GONE, _IN_LINE, _CHOSEN
 @cython.final
 cdef class ParkingLot:
     cdef cython.pymutex _lock
-    cdef Waiter _first, _last
+    cdef Waiter _first, _last  # Holding _lock.
     cdef Py_ssize_t _count
     cpdef Waiter enter(self, Host host=*)
     @cython.locals(place=int)
@@ -17,7 +17,7 @@ cdef class ParkingLot:
     @cython.locals(count=Py_ssize_t, waiter=Waiter)
     cpdef Py_ssize_t unpark_all(self, unsigned long loop_thread_id=*) except -1
     cpdef Waiter pop(self)
-    @cython.locals(waiter=Waiter)
+    @cython.locals(waiter=Waiter, waiters=list)
     cpdef list pop_all(self)
     @cython.locals(waiter=Waiter)
     cdef Waiter _take_first(self, int place)

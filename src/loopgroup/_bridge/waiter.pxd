@@ -6,8 +6,8 @@ cdef class Waiter
 
 @cython.final
 cdef class Host:
-    cdef object token
-    cdef list _due
+    cdef object token  # Set once.
+    cdef list _due  # Holding _mutex.
     cdef unsigned long thread_id
     cdef bint is_trio, _is_told
     cdef cython.pymutex _mutex
@@ -34,9 +34,9 @@ cpdef checkpoint()
 cpdef checkpoint_under(bint is_trio)
 
 cdef class Waiter:
-    cdef Host _host
-    cdef object _parked
-    cdef Waiter ahead, behind
+    cdef Host _host  # Set once.
+    cdef object _parked  # Its task's thread only.
+    cdef Waiter ahead, behind  # Holding its lot's lock.
     cdef int place
     cdef readonly bint woken
     cpdef wait(self)
@@ -50,5 +50,5 @@ cpdef Waiter new_waiter(Host host)
 cpdef wake_all(list waiters, unsigned long loop_thread_id)
 
 cdef class ThreadWaiter(Waiter):
-    cdef object _signal
+    cdef object _signal  # Set once.
     cpdef wake_from(self, unsigned long loop_thread_id)

@@ -4,7 +4,7 @@ from .._turn.callbacks cimport drop_front
 
 @cython.final
 cdef class Calls:
-    cdef list _items
+    cdef list _items  # Set once.
     cdef Py_ssize_t _first
     cpdef append(self, tuple call)
     @cython.locals(items=list, end=Py_ssize_t)

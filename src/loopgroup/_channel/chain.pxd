@@ -13,13 +13,14 @@ cdef class Chain
 
 @cython.final
 cdef class Node:
-    cdef readonly Chain chain
-    cdef readonly object handler, name
-    cdef frozenset overrides
-    cdef public object context, timers
+    cdef readonly Chain chain  # Set once.
+    cdef readonly object handler, name  # Set once.
+    cdef frozenset overrides  # Set once.
+    cdef public object context  # Set once.
+    cdef public object timers  # Loop thread only.
     cdef readonly flag is_removed
     cdef flag _is_catching, is_replaced, has_credit
-    cdef readonly Node next, previous, reader, completer, writer, flusher
+    cdef readonly Node next, previous, reader, completer, writer, flusher  # Loop thread only.
     cdef bint takes(self, event) except -1
     @cython.locals(node=Node)
     cpdef Node after(self, event)
@@ -39,12 +40,12 @@ cdef class Node:
 
 @cython.final
 cdef class Chain:
-    cdef readonly Mailbox mailbox
-    cdef readonly Connection connection
-    cdef readonly Ends ends
-    cdef readonly Node head, tail
-    cdef tuple deferred
-    cdef public object file_writer, raw
+    cdef readonly Mailbox mailbox  # Set once.
+    cdef readonly Connection connection  # Set once.
+    cdef readonly Ends ends  # Set once.
+    cdef readonly Node head, tail  # Set once.
+    cdef tuple deferred  # Loop thread only.
+    cdef public object file_writer, raw  # Loop thread only.
     cdef public flag has_sender
     cdef readonly flag is_finished
     cpdef bint is_empty(self) except -1

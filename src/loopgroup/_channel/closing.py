@@ -33,7 +33,7 @@ def _close_in_handshake(connection: Connection, tls: Tls) -> None:
     """What was written before it began can still be delivered, unless later writes wait for it."""
     if tls.held is not None or connection.closing or not connection.writer.outbound.has_flushed():
         return connection.abort()
-    connection.writer.tls = tls.below
+    connection.writer.give_up_handshake()
     connection.end_output(Event.CLOSE)
     tls.report_ready(None, is_closed=True)
 

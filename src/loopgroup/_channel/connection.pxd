@@ -17,12 +17,15 @@ cdef double inf
 cdef Py_ssize_t _SMALL
 
 cdef class Connection(Watch):
-    cdef public Turn turn
-    cdef public Receiver receiver
-    cdef public Reader reader
-    cdef public Writer writer
-    cdef public object local_address, remote_address, activity, close_timer, ownership
-    cdef readonly object input, output, error
+    cdef public Turn turn  # Loop thread only.
+    cdef public Receiver receiver  # Loop thread only.
+    cdef public Reader reader  # Set once.
+    cdef public Writer writer  # Set once.
+    cdef public object local_address, remote_address  # Set once its channel or transport is made.
+    cdef public object activity, close_timer  # Loop thread only.
+    cdef public object ownership  # Set once.
+    cdef readonly object input, output  # Any thread: enum members, which are never freed.
+    cdef readonly object error  # Set once.
     cdef public Py_ssize_t low_water, high_water, backlog_limit
     cdef public flag sends_when_full, allows_truncation, lost_output, dropped_write
     cdef readonly flag closing, closed, writable

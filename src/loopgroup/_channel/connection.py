@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import socket
-import time
 from collections.abc import Callable
 from contextvars import Context
 from math import inf
 from typing import Any
 
+from .. import _clock
 from .._selectors.contract import READ, RECEIVE, WRITE, Addresses
 from .._turn.callbacks import new_handle
 from .._turn.poller import Watch, os_error
@@ -25,7 +25,7 @@ from .writer import SPIN_LIMIT, Writer
 
 # Compiled, this name is a C function, which an import could not assign to.
 monotonic: Callable[[], float]
-globals()["monotonic"] = time.monotonic
+globals()["monotonic"] = _clock.monotonic
 
 _READING, _WRITING, _BROKEN = Input.OPEN, Output.OPEN, Output.BROKEN
 _CLOSING, _CLOSED, _ABORTED = Output.CLOSING, Output.CLOSED, Output.ABORTED

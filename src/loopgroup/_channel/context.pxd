@@ -2,6 +2,6 @@ from .chain cimport Node
 from .mailbox cimport Mailbox
 
 cdef class HandlerContext:
-    cdef Node _node
-    cdef Mailbox _mailbox
-    cdef readonly object channel, pipeline
+    cdef Node _node  # Set once.
+    cdef Mailbox _mailbox  # Set once.
+    cdef readonly object channel, pipeline  # Set once.

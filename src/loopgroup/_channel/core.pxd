@@ -10,13 +10,14 @@ from .weights cimport size_of
 cdef object _WRITING, claims, closing, logger, PeerError
 
 cdef class Core(Ends):
-    cdef readonly Connection connection
-    cdef readonly Mailbox mailbox
-    cdef readonly Chain chain
-    cdef public object channel, service, half_closure
-    cdef readonly object refusals
+    cdef readonly Connection connection  # Set once.
+    cdef readonly Mailbox mailbox  # Set once.
+    cdef readonly Chain chain  # Set once.
+    cdef public object channel  # Set once.
+    cdef public object service, half_closure  # Loop thread only.
+    cdef readonly object refusals  # Set once.
     cdef public double close_timeout
-    cdef object _hold_timer
+    cdef object _hold_timer  # Loop thread only.
     cdef double _close_within
     cdef long long _unkept, _drain
     cdef int _fd

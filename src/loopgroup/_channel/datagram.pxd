@@ -8,7 +8,7 @@ cdef object monotonic
 cdef Py_ssize_t _OVERHEAD
 
 cdef class _DatagramWriter(Writer):
-    cdef object _connection, _datagrams
+    cdef object _connection, _datagrams  # Set once.
     cpdef write(self, data)
     cpdef bint end(self) except -1
     cpdef next_payload(self)
@@ -19,7 +19,7 @@ cdef class _DatagramWriter(Writer):
 cdef class DatagramConnection(Connection):
     cdef readonly int family
     cdef readonly bint is_ip
-    cdef list _ahead
+    cdef list _ahead  # Loop thread only.
     cdef bint _is_readable, _is_gathering
     cpdef int wanted_interest(self) except -1
     cpdef collect(self, finding)

@@ -7,9 +7,9 @@ import socket
 import sys
 from collections import deque
 from itertools import islice
-from time import monotonic
 from typing import Any
 
+from .._clock import monotonic
 from .._errors import logger
 from .._selectors.contract import DATAGRAMS_PER_CALL, READ, WRITE, Datagram, Selector
 from .._turn.poller import SEND_DELAY

@@ -7,17 +7,17 @@ cdef Py_ssize_t _LIMIT, _OVERHEAD
 
 @cython.final
 cdef class Decoded:
-    cdef readonly object message
+    cdef readonly object message  # Set once.
     cdef readonly Py_ssize_t size
 
 cdef Py_ssize_t _weight_of(entry) except -1
 
 @cython.final
 cdef class Inbox:
-    cdef list _entries
+    cdef list _entries  # Set once.
     cdef Py_ssize_t _first
     cdef readonly Py_ssize_t weight
-    cdef readonly ParkingLot receivers
+    cdef readonly ParkingLot receivers  # Set once.
     cdef public bint is_full
     cpdef bint is_empty(self) except -1
     cpdef put(self, entry)

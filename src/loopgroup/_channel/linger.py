@@ -14,9 +14,9 @@ import os
 import select
 import socket
 from contextvars import Context
-from time import monotonic
 from typing import Any
 
+from .._clock import monotonic
 from .._selectors.contract import READ, RECEIVE
 from .._selectors.portable import receive_once
 from .._turn.poller import Watch

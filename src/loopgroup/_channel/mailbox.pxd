@@ -16,16 +16,17 @@ cdef int _fork_count
 
 @cython.final
 cdef class Mailbox:
-    cdef readonly Connection connection
-    cdef readonly object owner
+    cdef readonly Connection connection  # Set once.
+    cdef readonly object owner  # Set once.
     cdef readonly long long serial
-    cdef Turn _turn
-    cdef Inbox _inbox
-    cdef ParkingLot _senders, _watchers
-    cdef Calls _calls
-    cdef object _stream, _close_future, _listeners
+    cdef Turn _turn  # Holding _lock.
+    cdef Inbox _inbox  # Set once.
+    cdef ParkingLot _senders, _watchers  # Set once.
+    cdef Calls _calls  # Set once.
+    cdef object _stream, _close_future  # Set once.
+    cdef set _listeners  # Holding _lock.
     cdef readonly unsigned long thread_id
-    cdef list _running
+    cdef list _running  # Holding _lock.
     cdef Py_ssize_t _posted_size, _posted_weight, _buffered_before, _call_count
     cdef readonly Py_ssize_t drains
     cdef public Py_ssize_t drained
@@ -44,6 +45,8 @@ cdef class Mailbox:
     cdef Calls _open_calls(self)
     @cython.locals(size=Py_ssize_t, calls=Calls)
     cpdef Turn enqueue(self, tuple call)
+    @cython.locals(calls=Calls, dropped=list)
+    cpdef bint abandon(self, Turn turn) except -1
     @cython.locals(calls=list, call=tuple, size=Py_ssize_t)
     cpdef run_next(self, Py_ssize_t count=*)
     cpdef run_posted(self)
@@ -65,6 +68,10 @@ cdef class Mailbox:
     cpdef Waiter enter_receiver(self, Py_ssize_t refusals)
     @cython.locals(inbox=Inbox, was_full=bint, is_whole=bint)
     cpdef take(self, Py_ssize_t max_bytes)
+    @cython.locals(inbox=Inbox)
+    cpdef bint pause_unless_awaited(self) except -1
+    @cython.locals(inbox=Inbox, entries=list)
+    cpdef tuple take_raw(self, bint drop_decoded)
     cpdef close(self, channel)
     cpdef bint has_messages(self) except -1
     @cython.locals(inbox=Inbox)

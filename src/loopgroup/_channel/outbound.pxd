@@ -8,7 +8,7 @@ cdef list _NONE
 @cython.no_gc
 @cython.final
 cdef class Outbound:
-    cdef list _chunks
+    cdef list _chunks  # Loop thread only.
     cdef int _first
     cdef public int regions
     cdef public Py_ssize_t flushed_size, size, offered

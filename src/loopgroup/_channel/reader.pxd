@@ -8,7 +8,7 @@ cdef int _NO_REQUEST, _ASKED, _SERVING
 
 @cython.final
 cdef class Reader:
-    cdef public object records, unread, error
+    cdef public object records, unread, error  # Loop thread only.
     cdef public flag is_held_above, has_unused, is_readable
     cdef readonly int pauses
     cdef int _request

@@ -8,8 +8,8 @@ cdef object NOTHING, trio
 
 @cython.final
 cdef class StreamIO:
-    cdef Core _core
-    cdef Mailbox _mailbox
+    cdef Core _core  # Set once.
+    cdef Mailbox _mailbox  # Set once.
     cdef bint _is_exclusive
     cdef public bint is_receiving, is_sending, told_of_loss
     @cython.locals(host=Host)

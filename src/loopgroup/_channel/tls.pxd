@@ -7,15 +7,17 @@ cdef object _OPEN, _ENDING, _ENDED
 
 @cython.final
 cdef class Tls:
-    cdef object _incoming, _outgoing, _output
-    cdef Outbound _outbound
-    cdef readonly object session, failure
-    cdef readonly Outbound held
+    cdef object _incoming, _outgoing  # Set once.
+    cdef object _output  # Loop thread only.
+    cdef Outbound _outbound  # Set once.
+    cdef readonly object session  # Set once.
+    cdef readonly object failure  # Loop thread only.
+    cdef readonly Outbound held  # Loop thread only.
     cdef readonly bint is_established, has_eof, has_written, has_heard
     cdef public bint is_truncated
-    cdef public Tls below
-    cdef public bytes ahead
-    cdef public object on_ready
+    cdef public Tls below  # Set once.
+    cdef public bytes ahead  # Loop thread only.
+    cdef public object on_ready  # Loop thread only.
     cdef public bint expects_verdict
     @cython.locals(plaintext=list)
     cpdef bytes decrypt(self, bytes records)

@@ -6,11 +6,12 @@ from .tls cimport Tls
 cdef object FileRegion
 
 cdef class Writer:
-    cdef object _sock
+    cdef object _sock  # Set once.
+    cdef Tls _given_up  # Set once.
     cdef Py_ssize_t _held_size
-    cdef public Outbound outbound
-    cdef public Tls tls
-    cdef public object error
+    cdef public Outbound outbound  # Set once.
+    cdef public Tls tls  # Any thread: whatever it has held is kept.
+    cdef public object error  # Loop thread only.
     cdef public bint is_stalled, has_progressed
     cdef public long long sent
     cdef public double sent_at

@@ -24,6 +24,7 @@ class Writer:
     """
 
     __slots__ = (
+        "_given_up",
         "_held_size",
         "_sock",
         "error",
@@ -102,6 +103,10 @@ class Writer:
         has_unflushed = self.outbound.size > self.outbound.flushed_size
         self.outbound.drop_unflushed()
         return has_unflushed
+
+    def give_up_handshake(self) -> None:
+        assert self.tls is not None
+        self._given_up, self.tls = self.tls, self.tls.below  # Another thread may be looking at it.
 
     def send_eof(self) -> None:
         if self.tls is None:  # Or else close_notify was the last record.

@@ -4,8 +4,9 @@ cdef object _INTERRUPTED, running_library, get_ident
 
 @cython.final
 cdef class GuestRun:
-    cdef object _passes, _runner, _io
-    cdef readonly object fd, ending
+    cdef object _passes, _runner, _io  # Set once.
+    cdef readonly object fd  # Set once.
+    cdef readonly object ending  # The run's thread only.
     cpdef bint has_runnable_task(self) except -1
     @cython.locals(timeout=double)
     cpdef double tick(self, bint has_io, bint timed_out) except? -1

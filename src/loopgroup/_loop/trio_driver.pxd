@@ -9,13 +9,13 @@ cdef double _TRIOS_LONGEST_WAIT, inf
 
 @cython.final
 cdef class TrioDriver:
-    cdef Turn _turn
-    cdef Callbacks _callbacks
-    cdef GuestRun _run
-    cdef Host _host
-    cdef Handle _ticker
-    cdef TimerHandle _timer
-    cdef object _on_end, _context
+    cdef Turn _turn  # Set once.
+    cdef Callbacks _callbacks  # Set once.
+    cdef GuestRun _run  # Set once.
+    cdef Host _host  # Set once.
+    cdef Handle _ticker  # Set once.
+    cdef TimerHandle _timer  # Loop thread only.
+    cdef object _on_end, _context  # Set once.
     cdef bint _is_manual, _is_queued, _has_io
     cdef double _wait_ends
     cpdef _tick_soon(self)

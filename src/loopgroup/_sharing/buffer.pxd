@@ -13,15 +13,15 @@ cdef class End:
 
 @cython.final
 cdef class Request(Waiter):
-    cdef End end
+    cdef End end  # Set once.
     cdef bint is_served
-    cdef readonly object item
+    cdef readonly object item  # Holding its buffer's lock.
 
 @cython.final
 cdef class Buffer:
-    cdef object _items, _lock, _max_size
+    cdef object _items, _lock, _max_size  # Set once.
     cdef Py_ssize_t _open_receivers, _open_senders, _reserved, _changes
-    cdef ParkingLot _receivers, _senders
+    cdef ParkingLot _receivers, _senders  # Set once.
     cpdef End open_end(self, bint sends, End original)
     @cython.locals(line=ParkingLot, request=Request)
     cpdef close_end(self, End end, unsigned long task_thread)

@@ -43,9 +43,10 @@ cdef class Runnable:
     cpdef run(self)
 
 cdef class Handle(Runnable):
-    cdef public object callback, context
-    cdef object _first
-    cdef tuple _rest
+    cdef public object callback  # Set once, but see TimerHandle.
+    cdef public object context  # Set once.
+    cdef object _first  # Set once, but see TimerHandle.
+    cdef tuple _rest  # Set once, but see TimerHandle.
     cdef public bint is_cancelled
     cpdef set_call(self, callback, tuple args)
     cpdef run(self)
@@ -58,10 +59,9 @@ cdef Handle _new_handle(callback, first, tuple rest, context)
 cdef class TimerHeap
 cdef class Callbacks
 
-@cython.final
 cdef class TimerHandle(Handle):
     cdef readonly double deadline
-    cdef TimerHeap heap
+    cdef TimerHeap heap  # Set once.
     cdef int stage
     cpdef run(self)
 
@@ -70,8 +70,8 @@ cpdef TimerHandle new_timer(TimerHeap heap, double deadline, callback, tuple arg
 
 @cython.final
 cdef class TimerHeap:
-    cdef Callbacks owner
-    cdef list _entries
+    cdef Callbacks owner  # Set once.
+    cdef list _entries  # Set once.
     cdef readonly Py_ssize_t live
     cdef readonly long long next_rank
     cpdef push(self, TimerHandle timer, long long rank)
@@ -84,15 +84,15 @@ cdef TimerHandle _timer_of(tuple entry)
 
 @cython.final
 cdef class Callbacks:
-    cdef readonly Waker waker
-    cdef object _wrong_thread
+    cdef readonly Waker waker  # Set once.
+    cdef object _wrong_thread  # Set once.
     cdef public unsigned long thread_id
     cdef public bint is_strict
-    cdef readonly object now
-    cdef readonly list ready
-    cdef readonly TimerHeap timers
+    cdef readonly object now  # Set once.
+    cdef readonly list ready  # Set once.
+    cdef readonly TimerHeap timers  # Set once.
     cdef cython.pymutex _mutex
-    cdef list _foreign
+    cdef list _foreign  # Holding _mutex.
     cdef bint has_foreign, closed
     cdef TimerHandle _add_timer(self, double when, callback, tuple args, context)
     @cython.locals(owner=cython.ulong)

@@ -4,7 +4,7 @@ cdef int _FEWEST_RECORDS
 
 @cython.final
 cdef class ConvoyGuard:
-    cdef object _held
+    cdef object _held  # Loop thread only.
     cdef int small_records, _to_skip, _next_skip
     cdef long long _steps_before
     cdef enter(self, long long steps)

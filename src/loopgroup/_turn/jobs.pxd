@@ -13,17 +13,17 @@ cdef object _OPEN, _JOB, _AWAITED_JOB, _WAIT, _BYPASS, _QUEUED, _RUNNING, _ENDED
 
 @cython.final
 cdef class JobQueue:
-    cdef readonly object name, lock, lifecycle, failures
-    cdef readonly Timers timers
-    cdef readonly list on_idle
+    cdef readonly object name, lock, lifecycle, failures  # Set once.
+    cdef readonly Timers timers  # Set once.
+    cdef readonly list on_idle  # Set once.
     cdef readonly Py_ssize_t pending
-    cdef public object library, report
+    cdef public object library, report  # Set once.
     cdef public unsigned long thread_id
-    cdef Callbacks _callbacks
-    cdef Waker _waker
+    cdef Callbacks _callbacks  # Set once.
+    cdef Waker _waker  # Set once.
     cdef double _max_pending
-    cdef object _queue, _tail, _line
-    cdef set _unfinished
+    cdef object _queue, _tail, _line  # Set once.
+    cdef set _unfinished  # Set once.
     cdef bint _is_held
 
     cpdef _offer(self, job, when_full, admitted)

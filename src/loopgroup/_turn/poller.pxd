@@ -8,7 +8,7 @@ cdef object _describe
 
 cdef class Watch(Runnable):
     cdef public int fd, interest
-    cdef readonly object sock
+    cdef readonly object sock  # Set once.
     cpdef collect(self, finding)
     cpdef next_payload(self)
     cpdef bint awaits_send(self) except -1
@@ -17,12 +17,12 @@ cdef class Watch(Runnable):
 
 @cython.final
 cdef class Poller:
-    cdef readonly object selector
-    cdef object _open
-    cdef Callbacks _callbacks
-    cdef readonly dict watches
-    cdef readonly set lingering
-    cdef list flushed
+    cdef readonly object selector  # Holding the waker's lock, or on the loop.
+    cdef object _open  # Loop thread only.
+    cdef Callbacks _callbacks  # Set once.
+    cdef readonly dict watches  # Set once.
+    cdef readonly set lingering  # Set once.
+    cdef list flushed  # Loop thread only.
     cdef double flushed_at
     cdef int _lone_fd
     cdef long long _flushes, _flushes_before

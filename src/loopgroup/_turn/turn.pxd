@@ -14,16 +14,17 @@ cdef int JOBS_PER_LOOK, TURNS_PER_CALL, TURNS_TO_REPLY
 
 @cython.final
 cdef class Turn:
-    cdef readonly object name, now
-    cdef readonly JobQueue jobs
-    cdef readonly Waker waker
-    cdef readonly Callbacks callbacks
-    cdef readonly Poller poller
-    cdef ConvoyGuard convoy
-    cdef readonly set connections
-    cdef public object handle, select_strategy, on_connection_gone, debug_runner
-    cdef public Host host
-    cdef public list when_idle
+    cdef readonly object name, now  # Set once.
+    cdef readonly JobQueue jobs  # Set once.
+    cdef readonly Waker waker  # Set once.
+    cdef readonly Callbacks callbacks  # Set once.
+    cdef readonly Poller poller  # Set once.
+    cdef ConvoyGuard convoy  # Set once.
+    cdef readonly set connections  # Set once.
+    cdef public object handle, debug_runner  # Set once.
+    cdef public object select_strategy, on_connection_gone  # Loop thread only.
+    cdef public Host host  # Loop thread only.
+    cdef public list when_idle  # Loop thread only.
     cdef public bint survives_exit, stopping
     cdef readonly bint selecting
     cdef readonly long long turns, steps

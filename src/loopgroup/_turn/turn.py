@@ -67,6 +67,7 @@ class Turn:
 
         # Set by the layers above, before the first turn.
         self.handle: Any = None
+        self.debug_runner: Callable[[Runnable], None] = lambda step: step.run()
         self.survives_exit = False
 
         # Loop thread only.
@@ -77,7 +78,6 @@ class Turn:
         self.on_connection_gone: Callable[[], None] | None = None
         self.when_idle: list[Callable[[], None]] = []
         self.stopping = False
-        self.debug_runner: Callable[[Runnable], None] | None = None
         self._empty_selects = 0
         self._select_failures = 0
         self._turns_since_poll = 0
@@ -290,10 +290,10 @@ class Turn:
     def run_step(self, item: Runnable) -> None:
         self.steps += 1
         try:
-            if self.debug_runner is None:
-                item.run()
-            else:
+            if self.callbacks.is_strict:  # In debug mode.
                 self.debug_runner(item)
+            else:
+                item.run()
         except BaseException as error:
             if not self._survives(item, error):
                 raise

@@ -4,8 +4,8 @@ cdef double inf
 
 @cython.final
 cdef class Waker:
-    cdef readonly object lock
-    cdef object _wake
+    cdef readonly object lock  # Set once.
+    cdef object _wake  # Holding lock.
     cdef cython.pymutex _mutex
     cdef double sleeps_until
     cdef bint is_disowned
