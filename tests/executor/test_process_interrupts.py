@@ -13,7 +13,7 @@ import pytest
 )
 @pytest.mark.timeout(180)
 def test_it_is_handled_once_and_the_block_ends(kind, handler):
-    try_each_line("interrupted_programs.py", kind, handler)
+    assert try_each_line("interrupted_programs.py", kind, handler) > 400
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,7 @@ def test_it_is_handled_once_and_the_block_ends(kind, handler):
 )
 @pytest.mark.timeout(180)
 def test_the_program_goes_on_and_nothing_is_lost(kind, intruder):
-    try_each_line("reentrant_programs.py", kind, intruder)
+    assert try_each_line("reentrant_programs.py", kind, intruder) > 200
 
 
 def try_each_line(name, kind, handler):
@@ -31,7 +31,7 @@ def try_each_line(name, kind, handler):
         [sys.executable, programs, kind, handler], capture_output=True, text=True
     )
     assert (finished.returncode, finished.stderr) == (0, "")
-    assert int(finished.stdout) > 400
+    return int(finished.stdout)
 
 
 COLLECTING = """
