@@ -31,7 +31,7 @@ from support import BACKSTOP
 from tls_support import TlsPeer, client_context, server_context
 
 import loopgroup
-from loopgroup._channel.states import INPUT_MOVES, OUTPUT_MOVES, Event, Input, Output
+from loopgroup._socket.states import INPUT_MOVES, OUTPUT_MOVES, Event, Input, Output
 from loopgroup.codecs import ByteToMessageDecoder
 
 # The peer's kernel takes less than the third unread, and both kernels less than the last.

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from loopgroup._channel.states import INPUT_MOVES, OUTPUT_MOVES
+from loopgroup._socket.states import INPUT_MOVES, OUTPUT_MOVES
 
 PAGE = Path(__file__).parents[2] / "docs" / "channels.md"
 DIAGRAM = re.compile(r"```mermaid\n.*?```", re.S)

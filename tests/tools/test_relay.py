@@ -21,7 +21,7 @@ from tool_support import (
 )
 
 import loopgroup
-from loopgroup._channel.sockets import unacknowledged
+from loopgroup._socket.sockets import unacknowledged
 from loopgroup.testing import ManualClock
 
 pytestmark = pytest.mark.anyio

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from contextvars import Context, copy_context
 from typing import Any
 
-from .._channel.connection import Connection
-from .._channel.sockets import accept
 from .._selectors.contract import Addresses
+from .._socket.connection import Connection
+from .._socket.sockets import accept
 from .transport import SocketTransport
 
 Factory = Callable[[], asyncio.BaseProtocol]

@@ -1,5 +1,5 @@
-from .._channel.connection cimport Connection
-from .._channel.receiver cimport Receiver
+from .._socket.connection cimport Connection
+from .._socket.receiver cimport Receiver
 from .._turn.callbacks cimport Callbacks, call_with_in
 
 cdef int BY_CLOSE, BY_SENDFILE, BY_USER

@@ -8,11 +8,11 @@ from contextvars import Context
 from math import inf
 from typing import Any
 
-from .._channel import closing
-from .._channel.connection import Connection
-from .._channel.outbound import as_bytes
-from .._channel.reader import BY_CLOSE, BY_SENDFILE, BY_SETUP, BY_USER
-from .._channel.receiver import Receiver
+from .._socket import closing
+from .._socket.connection import Connection
+from .._socket.outbound import as_bytes
+from .._socket.reader import BY_CLOSE, BY_SENDFILE, BY_SETUP, BY_USER
+from .._socket.receiver import Receiver
 
 # Compiled, this name is a C function, which an import could not assign to.
 call_with_in: Callable[[Context, Any, Any], object]

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable
 from contextvars import Context
 from typing import Any
 
-from .._channel.connection import Connection
-from .._channel.file_region import FileRegion
-from .._channel.handshake import shake_hands
-from .._channel.outbound import as_bytes
-from .._channel.ownership import Ownership
-from .._channel.reader import BY_SENDFILE, BY_USER
-from .._channel.states import Output
 from .._compat.asyncio import SocketView, TransportBase, attach_to_server
+from .._socket.connection import Connection
+from .._socket.file_region import FileRegion
+from .._socket.handshake import shake_hands
+from .._socket.outbound import as_bytes
+from .._socket.ownership import Ownership
+from .._socket.reader import BY_SENDFILE, BY_USER
+from .._socket.states import Output
 from .adapter import ProtocolAdapter
 from .foreign import on_own_loop, require_own_loop
 

@@ -9,10 +9,6 @@ from contextvars import Context, copy_context
 from functools import partial
 from typing import IO, Any
 
-from .._channel.connection import Connection
-from .._channel.file_region import FileRegion
-from .._channel.linger import linger_before_exit
-from .._channel.sockets import prepare
 from .._compat.asyncio import (
     DatagramHooks,
     LoopBase,
@@ -21,6 +17,10 @@ from .._compat.asyncio import (
     StockWritePipeTransport,
     unread_by_stream,
 )
+from .._socket.connection import Connection
+from .._socket.file_region import FileRegion
+from .._socket.linger import linger_before_exit
+from .._socket.sockets import prepare
 from .._turn.turn import Turn
 from .accepting import Factory, accept_batch
 from .datagrams import DatagramBatches

@@ -3,7 +3,7 @@ cimport cython
 from .core cimport Core
 from .mailbox cimport Mailbox
 from .weights cimport size_of, snapshot
-from .writer cimport Writer
+from .._socket.writer cimport Writer
 
 cdef Py_ssize_t _LOOP_ALLOWANCE
 

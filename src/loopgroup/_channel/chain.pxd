@@ -1,8 +1,8 @@
 cimport cython
 
-from .connection cimport Connection
+from .._socket.connection cimport Connection
 from .mailbox cimport Mailbox
-from .receiver cimport Receiver, flag
+from .._socket.receiver cimport Receiver, flag
 
 cdef object _WRITING, _NO_OVERRIDES, claims
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Protocol, runtime_checkable
 
+from .._socket.connection import Connection
+from .._socket.receiver import Receiver
+from .._socket.states import Output
 from . import claims
-from .connection import Connection
 from .file_writer import FileWriter
 from .mailbox import Mailbox
-from .receiver import Receiver
-from .states import Output
 
 _WRITING = Output.OPEN
 _NO_OVERRIDES: frozenset[str] = frozenset()

@@ -14,17 +14,17 @@ from .._bridge.waiter import checkpoint
 from .._checks import require_seconds
 from .._hostnames import to_ascii
 from .._interrupts import protected
+from .._socket.activity import Activity
+from .._socket.attributes import attributes_of
+from .._socket.datagram import DatagramConnection
+from .._socket.handshake import require_context
+from .._socket.reader import BY_USER
+from .._socket.states import Input
 from .._turn.executor import EventExecutor, turn_of
 from . import operations
-from .activity import Activity
-from .attributes import attributes_of
 from .blame import require_loop
 from .core import Core
-from .datagram import DatagramConnection
-from .handshake import require_context
 from .pipeline import Pipeline
-from .reader import BY_USER
-from .states import Input
 from .streams import CHANNEL, ByteStream, DatagramStream, MessageStream
 from .weights import size_of, snapshot
 

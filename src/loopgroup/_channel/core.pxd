@@ -1,10 +1,10 @@
 cimport cython
 
 from .chain cimport Chain, Ends
-from .connection cimport Connection
+from .._socket.connection cimport Connection
 from .inbox cimport Decoded
 from .mailbox cimport Mailbox
-from .receiver cimport flag
+from .._socket.receiver cimport flag
 from .weights cimport size_of
 
 cdef object _WRITING, claims, closing, logger, PeerError

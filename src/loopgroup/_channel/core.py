@@ -8,18 +8,19 @@ from math import inf
 from typing import Any, Protocol
 
 from .._errors import PeerError, logger
-from . import claims, closing, sockets
+from .._socket import closing, sockets
+from .._socket.connection import Connection
+from .._socket.file_region import FileRegion
+from .._socket.reader import BY_SETUP
+from .._socket.states import Input, Output
+from . import claims
 from .calls import Call
 from .chain import Chain, Ends
-from .connection import Connection
 from .events import ServerDraining
-from .file_region import FileRegion
 from .file_writer import FileWriter
 from .inbox import Decoded
 from .mailbox import Mailbox
-from .reader import BY_SETUP
 from .refusals import Refusals, current_sender
-from .states import Input, Output
 from .weights import size_of
 
 _NOTE = "loopgroup: while serving"

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from .file_region import FileRegion
+from .._socket.file_region import FileRegion
 from .mailbox import Mailbox
 from .weights import size_of, snapshot
 

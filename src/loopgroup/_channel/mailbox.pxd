@@ -5,9 +5,9 @@ from .._bridge.waiter cimport Host, Waiter, new_waiter
 from .._turn.callbacks cimport get_ident
 from .._turn.turn cimport Turn
 from .calls cimport Calls
-from .connection cimport Connection
+from .._socket.connection cimport Connection
 from .inbox cimport Inbox
-from .receiver cimport flag
+from .._socket.receiver cimport flag
 
 cdef object _WRITING, NOTHING, Decoded, _serial_lock, _serials
 cdef bint _IS_INTERPRETED

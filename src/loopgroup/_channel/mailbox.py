@@ -13,12 +13,12 @@ from .._bridge.parking_lot import ParkingLot
 from .._bridge.waiter import Host, Waiter, new_waiter
 from .._interrupts import protected
 from .._locks import Lock, global_lock, is_interpreted
+from .._socket.connection import Connection
+from .._socket.reader import BY_FULL_INBOX
+from .._socket.states import Output
 from .._turn.turn import Turn
 from .calls import STEP, Call, Calls
-from .connection import Connection
 from .inbox import NOTHING, Decoded, Inbox, split
-from .reader import BY_FULL_INBOX
-from .states import Output
 
 # Compiled, this name is the C function, which an import could not assign to.
 # ruff: noqa: F821 (mypy sees the declaration, and still catches undefined names)

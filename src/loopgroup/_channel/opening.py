@@ -6,12 +6,12 @@ import socket
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from .._socket.connection import Connection
+from .._socket.datagram import DatagramConnection
+from .._socket.sockets import prepare, type_of
 from .._turn.turn import Turn
 from .channel import Channel
-from .connection import Connection
 from .core import Core
-from .datagram import DatagramConnection
-from .sockets import prepare, type_of
 
 Initializer: TypeAlias = Callable[[Channel], object]
 

@@ -13,14 +13,14 @@ from .._bridge.cancellation import Ending, interruptions, wait_for
 from .._bridge.parking_lot import wait_until
 from .._bridge.waiter import Waiter, checkpoint
 from .._errors import LoopClosedError, PeerError
+from .._socket.file_region import BinaryFile, FileRegion
+from .._socket.handshake import shake_hands
+from .._socket.states import Output
 from .._turn.executor import raise_if_cancelled
 from .._turn.turn import Turn
 from .blame import about, broken_error, closed_error, output_error
 from .calls import STEP
 from .core import Core
-from .file_region import BinaryFile, FileRegion
-from .handshake import shake_hands
-from .states import Output
 from .timers import suspend_timers
 
 

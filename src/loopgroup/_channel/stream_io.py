@@ -13,10 +13,10 @@ import anyio
 from .. import _trio as trio
 from .._bridge.parking_lot import wait_until
 from .._bridge.waiter import checkpoint, checkpoint_under, is_trio_task
+from .._socket.outbound import as_bytes
 from .blame import input_error, output_error
 from .core import Core
 from .inbox import NOTHING
-from .outbound import as_bytes
 from .refusals import current_sender
 from .weights import size_of, snapshot
 

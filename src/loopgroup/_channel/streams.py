@@ -13,11 +13,11 @@ from .._bridge.cancellation import interruptions
 from .._bridge.parking_lot import wait_until
 from .._bridge.waiter import checkpoint
 from .._interrupts import protected
+from .._socket.attributes import attributes_of
+from .._socket.file_region import BinaryFile
 from . import operations
-from .attributes import attributes_of
 from .blame import broken_error
 from .core import Core
-from .file_region import BinaryFile
 from .inbox import NOTHING
 from .stream_io import StreamIO
 

@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable
 from contextvars import Context
 
 from .._aio.private import AsyncioLoop
-from .._channel.closing import CLOSE_TIMEOUT, close
-from .._channel.linger import linger_before_exit, stop_lingering
 from .._errors import logger
+from .._socket.closing import CLOSE_TIMEOUT, close
+from .._socket.linger import linger_before_exit, stop_lingering
 from .._turn.job import Job
 
 # Once the time is up, tasks are cancelled in each of this many turns, and then left.

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from contextvars import Context
 from math import inf
 
-from .._channel.sockets import accept
 from .._clock import monotonic
 from .._errors import logger
 from .._selectors.contract import READ, Addresses
+from .._socket.sockets import accept
 from .._turn.callbacks import TimerHandle, new_handle
 from .._turn.turn import Turn
 

@@ -14,13 +14,13 @@ import outcome
 from .._channel import claims
 from .._channel.blame import is_peers_doing
 from .._channel.channel import Channel
-from .._channel.connection import Connection
 from .._channel.core import Core
-from .._channel.handshake import shake_hands
-from .._channel.receiver import Receiver
 from .._errors import PeerError, logger
 from .._loop.event_loop import EventLoop, thread_of
 from .._selectors.contract import Addresses
+from .._socket.connection import Connection
+from .._socket.handshake import shake_hands
+from .._socket.receiver import Receiver
 from .._turn.executor import turn_of
 from .._turn.job import Job
 from .options import ServeOptions

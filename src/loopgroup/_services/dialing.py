@@ -15,9 +15,9 @@ import anyio
 from .._bridge.waiter import Waiter
 from .._channel import claims
 from .._channel.channel import Channel, core_of
-from .._channel.connection import Connection
-from .._channel.handshake import shake_hands
 from .._channel.opening import Initializer, open_channel, open_connection
+from .._socket.connection import Connection
+from .._socket.handshake import shake_hands
 from .._turn.poller import os_error
 from .._turn.turn import Turn
 from . import socket_options

@@ -6,10 +6,10 @@ import ssl
 from collections.abc import Callable
 from contextvars import Context
 
-from .._channel.connection import Connection
-from .._channel.reader import BY_SETUP
-from .._channel.receiver import Receiver
 from .._errors import PeerError
+from .._socket.connection import Connection
+from .._socket.reader import BY_SETUP
+from .._socket.receiver import Receiver
 from .options import ServeOptions
 from .parsing import Parser
 from .proxy_header import read_header

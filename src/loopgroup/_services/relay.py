@@ -10,10 +10,10 @@ from math import inf
 import anyio
 import anyio.abc
 
-from .._channel import sockets
 from .._channel.blame import output_error
 from .._channel.channel import Channel, channel_under, core_of
 from .._errors import PeerError
+from .._socket import sockets
 
 _CHUNK = 1024 * 1024  # More than a channel reads in a turn, so that none is cut and copied.
 # Once one end has gone, how long the other may go without taking any of its last bytes.

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from contextvars import Context
 from typing import Protocol
 
-from .._channel.sockets import accept
 from .._clock import monotonic
 from .._loop.event_loop import EventLoop
 from .._selectors.contract import Addresses
+from .._socket.sockets import accept
 from .._turn.executor import turn_of
 
 # A loop that is in the same turn at two looks this far apart counts as blocked.

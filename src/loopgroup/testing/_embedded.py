@@ -11,12 +11,12 @@ from typing import Any
 import anyio
 
 from .._channel.channel import Channel
-from .._channel.connection import Connection
 from .._channel.core import Core
 from .._channel.handler import ChannelHandler
-from .._channel.states import Input, Output
 from .._checks import require_seconds
 from .._loop.rejection import reject
+from .._socket.connection import Connection
+from .._socket.states import Input, Output
 from .._turn.executor import EventExecutor
 from .._turn.turn import Turn
 

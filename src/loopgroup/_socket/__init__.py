@@ -1,0 +1,1 @@
+"""One socket: its states, reading, writing, TLS and closing. Channels and transports sit on it."""
