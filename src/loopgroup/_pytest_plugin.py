@@ -1,13 +1,14 @@
-"""The pytest plugin. Importing the package registers the backend; this adds a fixture."""
+"""The pytest plugin. Importing the package registers the backend; this adds checks."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import pytest
 import sniffio
 
 from ._backend import NAME
+from ._bridge.witness import Witness, note_unhandled
 from ._group.group import EventLoopGroup
 from ._loop.event_loop import thread_of
 from ._loop.this_thread import this_thread
@@ -16,6 +17,54 @@ from ._turn.jobs import JobQueue
 
 # Work that is only finishing, such as a handler whose client has just left, gets this long.
 _GRACE = 1.0
+_STRICT = "loopgroup_strict"
+_PROBLEMS = "loopgroup_problems"  # On a report, which is how they get out of an xdist worker.
+_WITNESS = pytest.StashKey[Witness]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    meaning = "fail a test that makes a wrong-thread call, or leaves a job's failure unseen"
+    parser.addini(_STRICT, meaning, type="bool", default=False)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.stash[_WITNESS] = witness = Witness()
+    config.add_cleanup(witness.close)
+
+
+# The older kind of wrapper, because every pytest on the machine loads this plugin.
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, Any, None]:
+    witness, is_strict = item.config.stash[_WITNESS], item.config.getini(_STRICT)
+    if call.when == "teardown":
+        if is_strict:
+            gc.collect()  # Or a dropped task's failure would be held against a later test.
+        witness.note_unseen_futures()
+    problems = [] if call.when == "setup" else witness.take_problems()
+    if problems and is_strict and call.excinfo is None:
+        text = f"{_STRICT}: " + "\n".join(problems)
+        verdict = pytest.CallInfo.from_call(lambda: pytest.fail(text, pytrace=False), call.when)
+        call.excinfo = verdict.excinfo
+    report = (yield).get_result()
+    if problems:
+        setattr(report, _PROBLEMS, problems)
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    by_test: dict[str, list[str]] = {}
+    for reports in terminalreporter.stats.values():
+        for report in reports:
+            if problems := getattr(report, _PROBLEMS, None):
+                by_test.setdefault(report.nodeid, []).extend(problems)
+    if not by_test:
+        return
+    terminalreporter.section("loopgroup: wrong-thread calls and unseen failures", yellow=True)
+    for test, problems in by_test.items():
+        terminalreporter.line(test + "".join(f"\n  {problem}" for problem in problems))
+    if not config.getini(_STRICT):
+        terminalreporter.line(f"With `{_STRICT} = true` among pytest's options, these tests fail.")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -54,6 +103,7 @@ def loop_group(request: pytest.FixtureRequest) -> Iterator[EventLoopGroup]:
     problems: list[str] = []
 
     def note(_loop: object, context: dict[str, Any]) -> None:
+        note_unhandled(context)
         problems.append(f"an error went unseen: {context['message']}: {context.get('exception')!r}")
 
     for thread in threads:

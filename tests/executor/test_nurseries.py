@@ -1,4 +1,4 @@
-"""create_task_group, open_per_loop and as_completed."""
+"""create_task_group, run_on_each, open_per_loop and as_completed."""
 
 import asyncio
 import concurrent.futures
@@ -359,3 +359,100 @@ async def test_a_start_that_a_sibling_cuts_short_adds_no_error_of_its_own(group)
             async with group.create_task_group() as tasks:
                 await tasks.start(never_ready)
         assert [type(error) for error in leaves(caught.value)] == [KeyError]
+
+
+@pytest.mark.parametrize("library", ["asyncio", "trio"])
+async def test_run_on_each_runs_at_once_and_answers_in_the_loops_order(make_group, library):
+    ended = []
+
+    async def last_first(word):
+        index = loopgroup.current_loop().index
+        await until(lambda: len(ended) == 2 - index)
+        ended.append(index)
+        return word, index
+
+    async with make_group(3, library=library) as group:
+        assert await group.run_on_each(last_first, "a") == [("a", 0), ("a", 1), ("a", 2)]
+        assert await group.run_on_each(loopgroup.current_loop) == list(group.loops)
+        assert await group.run(group.run_on_each, abs, -1) == [1, 1, 1]
+
+
+@pytest.mark.parametrize("cause", ["failure", "cancellation"])
+async def test_run_on_each_stops_every_call_and_waits_for_it(group, cause):
+    started, cleaned = [], []
+
+    async def work():
+        started.append(None)
+        try:
+            if loopgroup.current_loop().index:
+                await until(lambda: len(started) == 2)
+                await (fail(KeyError()) if cause == "failure" else group.run_on_host(scope.cancel))
+            await anyio.sleep_forever()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await anyio.sleep(0.001)
+            cleaned.append(None)
+
+    raises = pytest.RaisesGroup(KeyError) if cause == "failure" else contextlib.nullcontext()
+    async with group:
+        with raises, anyio.CancelScope() as scope:
+            await group.run_on_each(work)
+        assert len(cleaned) == 2 and scope.cancelled_caught == (cause == "cancellation")
+
+
+async def test_run_on_each_in_a_cancelled_scope_runs_nothing(group):
+    calls = []
+    with anyio.CancelScope() as scope:
+        scope.cancel()
+        await group.run_on_each(calls.append, None)
+    assert scope.cancelled_caught and await group.run_on_each(len, calls) == [0, 0]
+
+
+@pytest.mark.parametrize("library", ["asyncio", "trio"])
+async def test_a_shutdown_leaves_open_contexts_after_other_work_innermost_first(
+    make_group, library
+):
+    order = []
+
+    @contextlib.asynccontextmanager
+    async def context(name):
+        yield name
+        await anyio.sleep(0.002 * loopgroup.current_loop().index)
+        order.append(name)
+
+    async def work():
+        await until(lambda: loopgroup.current_loop().state is loopgroup.LoopState.CLOSING)
+        await anyio.sleep(0.01)
+        order.append(await group.loops[1].run(lambda: f"work with the {outer.get()}"))
+
+    async with (
+        make_group(library=library, shutdown_timeout=BACKSTOP) as group,
+        group.open_per_loop(lambda: context("database")) as outer,
+        group.open_pool(anyio.sleep_forever),
+        group.open_per_loop(lambda: context("server")),
+    ):
+        group.loops[0].execute(work)
+        await group.shutdown_gracefully()
+        assert order == ["work with the database", *["server"] * 2, *["database"] * 2]
+
+
+async def test_one_loops_shutdown_leaves_only_its_own_context(make_group):
+    resources = Resources()
+    async with (
+        make_group(shutdown_timeout=BACKSTOP) as group,
+        group.open_per_loop(resources.open) as values,
+    ):
+        await group.loops[1].shutdown_gracefully()
+        assert resources.left == [1] and await group.loops[0].run(values.get) is group.loops[0]
+
+
+async def test_a_failure_to_leave_at_a_shutdown_is_raised_in_the_block(make_group):
+    @contextlib.asynccontextmanager
+    async def context():
+        yield
+        raise KeyError
+
+    async with make_group(1, shutdown_timeout=BACKSTOP) as group:
+        with pytest.RaisesGroup(KeyError):
+            async with group.open_per_loop(context):
+                await group.shutdown_gracefully()

@@ -1,6 +1,7 @@
 """Timers, on the manual clock and on the real one."""
 
 import asyncio
+import concurrent.futures
 import gc
 import math
 import threading
@@ -12,6 +13,7 @@ import pytest
 import trio
 from support import BACKSTOP, block_until, parked
 
+from loopgroup._bridge.future import is_waited_for
 from loopgroup.testing import ManualClock
 
 pytestmark = pytest.mark.anyio
@@ -65,11 +67,94 @@ async def test_fixed_rate_catches_up_and_fixed_delay_does_not(timed, clock, meth
     assert starts == expected
 
 
-async def test_an_exception_ends_the_repetition(timed, clock):
+@pytest.mark.parametrize(
+    ("first_run", "expected"),
+    [(401, [0, 500, 600]), (400, [0, 400, 500, 600]), (99, [0, 100, 200, 300, 400, 500, 600])],
+)
+async def test_skipping_drops_missed_runs_and_keeps_the_times(timed, clock, first_run, expected):
+    starts = []
+
+    async def slow_at_first():
+        starts.append(clock.now())
+        await anyio.sleep(first_run if len(starts) == 1 else 0)
+
+    timed.schedule_at_fixed_rate(0, 100, slow_at_first, missed="skip")
+    await clock.advance(650)
+    assert starts == expected
+
+
+def test_an_unknown_way_to_miss_a_run_is_refused(timed):
+    with pytest.raises(ValueError, match="'catch_up' or 'skip', not 'drop'"):
+        timed.schedule_at_fixed_rate(0, 1, print, missed="drop")
+
+
+@pytest.mark.parametrize("method", ["schedule_at_fixed_rate", "schedule_with_fixed_delay"])
+async def test_a_periodic_failure_is_logged_at_once_and_only_once(timed, clock, logs, method):
+    async def tick():
+        raise KeyError("a bug")
+
+    future = getattr(timed, method)(1, 1, tick)
+    await clock.advance(1)
+    (logged,) = logs.take("tick failed, and will not run again")
+    assert "KeyError: 'a bug'" in logged
+    del future
+    gc.collect()
+
+
+@pytest.mark.parametrize("looks", [True, False])
+async def test_a_logged_failure_reaches_the_handler_only_if_nobody_looks(timed, clock, logs, looks):
+    handled = []
+    await timed.run(
+        lambda: asyncio.get_running_loop().set_exception_handler(lambda _, c: handled.append(c))
+    )
+    future = timed.schedule_at_fixed_rate(1, 1, [].pop)
+    await clock.advance(1)
+    assert len(logs.take("IndexError")) == 1 and not handled
+    if looks:
+        future.exception()
+    del future
+    gc.collect()
+    assert len(handled) == (0 if looks else 1)
+
+
+async def test_a_periodic_failure_that_a_task_waits_for_is_not_logged(timed, clock):
+    future = timed.schedule_at_fixed_rate(1, 1, [].pop)
+
+    async def wait():
+        with pytest.raises(IndexError):
+            await future
+
+    waiting = timed.submit(wait)
+    await clock.advance(1)
+    await waiting
+
+
+@pytest.mark.parametrize("wait", [lambda f: f.exception(), lambda f: concurrent.futures.wait([f])])
+def test_a_periodic_failure_that_a_thread_waits_for_is_not_logged(loop, wait):
+    def fail_once_waited_for():
+        if futures and is_waited_for(futures[0]):  # No public call shows that a thread waits.
+            raise KeyError
+
+    futures = []
+    futures.append(future := loop.schedule_at_fixed_rate(0, 0.001, fail_once_waited_for))
+    wait(future)
+    assert isinstance(future.exception(), KeyError)
+
+
+async def test_a_periodic_job_that_lets_a_cancellation_out_is_logged(timed, clock, logs):
+    async def tick():
+        raise asyncio.CancelledError
+
+    future = timed.schedule_at_fixed_rate(1, 1, tick)
+    await clock.advance(1)
+    assert future.cancelled() and logs.take("tick raised a cancellation")
+
+
+async def test_an_exception_ends_the_repetition(timed, clock, logs):
     runs = [1, 2]
     future = timed.schedule_at_fixed_rate(1, 1, runs.pop)
     await clock.advance(10)
-    assert isinstance(future.exception(0), IndexError)
+    assert isinstance(future.exception(0), IndexError) and logs.take("will not run again")
     assert timed.statistics()[0].scheduled_jobs == 0
 
 

@@ -16,12 +16,13 @@ from contextvars import Context, copy_context
 from types import NoneType
 from typing import Any
 
+from .._bridge.witness import note_unhandled
 from .._clock import monotonic
 from .._compat.asyncio import bind_hooks, describe_handle, drop_own_frames, run_handle, running_loop
 from .._errors import logger
 from .._selectors.contract import READ, WRITE
 from .._turn.callbacks import Handle, Runnable, new_handle
-from .._turn.job import Job
+from .._turn.job import WAS_LOGGED, Job
 from .._turn.poller import Poller
 from .._turn.sharing_notes import explain_sharing
 from .._turn.turn import Turn
@@ -225,10 +226,13 @@ class AsyncioLoop(TransportLoop):
         if self.turn.handle is None:
             super().default_exception_handler(context)
             return
+        note_unhandled(context)
+        if context.get(WAS_LOGGED):
+            return
         details = "".join(
             f"\n{key}: {value!r}"
             for key, value in context.items()
-            if key not in ("message", "exception")
+            if key not in ("message", "exception", WAS_LOGGED)
         )
         message = context.get("message")
         logger.error(

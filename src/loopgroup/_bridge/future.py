@@ -10,7 +10,7 @@ from typing import Any, Protocol, Self, TypeVar
 import outcome
 
 from .._checks import require_function
-from .._compat.futures import BaseFuture
+from .._compat.futures import BaseFuture, has_stock_waiters
 from .._errors import LoopClosedError
 from .._interrupts import call_back, protected
 from .cancellation import Ending, wait_for
@@ -227,6 +227,10 @@ def settle(future: Future[Any], ending: Ending) -> None:
 
 def _wake_threads(future: Any) -> None:
     future._threads.unpark_all()
+
+
+def is_waited_for(future: Future[Any]) -> bool:
+    return bool(len(future._tasks) or len(future._threads) or has_stock_waiters(future))
 
 
 def refuse_deadlock(future: Future[Any], call: str) -> None:

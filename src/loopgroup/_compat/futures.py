@@ -27,3 +27,8 @@ class BaseFuture(concurrent.futures.Future[T]):
         if self.done() and not self.cancelled():
             self.exception()
         return snapshot
+
+
+def has_stock_waiters(future: concurrent.futures.Future[Any]) -> bool:
+    """Whether `concurrent.futures.wait` or `as_completed` is waiting for it."""
+    return bool(getattr(future, "_waiters", ()))

@@ -1,10 +1,11 @@
-"""A bounded fan-out whose results come back as they finish."""
+"""Fanning calls out over the loops, and collecting their results."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Sequence
 from typing import Any, Generic, Self, TypeVar
 
 import anyio
@@ -17,6 +18,17 @@ from .._loop.event_loop import EventLoop
 from .nursery import Nursery
 
 T = TypeVar("T")
+
+
+@protected
+async def run_on_each(
+    loops: Sequence[EventLoop], fn: Callable[..., Any], args: tuple[Any, ...]
+) -> list[Any]:
+    results: list[Any] = [None] * len(loops)  # Each loop writes its own place, once.
+    async with Nursery(wraps_lone_error=False) as calls:
+        for index, loop in enumerate(loops):
+            calls.start(loop, fn, args, functools.partial(results.__setitem__, index))
+    return results
 
 
 class Results(Generic[T]):

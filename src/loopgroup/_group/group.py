@@ -198,6 +198,23 @@ class EventLoopGroup(Submitter, Registrar, Serving, Connecting, concurrent.futur
 
     # ---- Structured concurrency ----
 
+    @overload
+    async def run_on_each(
+        self, fn: Callable[[*Ts], Coroutine[Any, Any, T]], *args: *Ts
+    ) -> list[T]: ...
+    @overload
+    async def run_on_each(self, fn: Callable[[*Ts], T], *args: *Ts) -> list[T]: ...
+    @protected
+    async def run_on_each(self, fn: Callable[[*Ts], Any], *args: *Ts) -> list[Any]:
+        """Call `fn(*args)` on all loops at once, and return the results in the order of `loops`.
+
+        A failure cancels the other calls, and all failures are raised as an `ExceptionGroup`.
+        Cancelling stops every call as it stops `run`, and waits for them.
+        """
+        require_function(fn)
+        await raise_if_cancelled()
+        return await fan_out.run_on_each(self._loops, fn, args)
+
     def create_task_group(self) -> TaskGroup:
         """A nursery whose children run on the loops."""
         return TaskGroup(self._choose)
@@ -209,6 +226,7 @@ class EventLoopGroup(Submitter, Registrar, Serving, Connecting, concurrent.futur
 
         If one fails to start, the others are left again. Leaving is never cancelled, but
         may take no longer than `shutdown_timeout`. Failures come as an `ExceptionGroup`.
+        If the group shuts down first, the contexts are left once its other work has ended.
         """
         require_function(factory, "factory")
         return per_loop.open_per_loop(self._loops, factory, self._options.shutdown_timeout)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Generic, TypeVar
@@ -16,9 +17,16 @@ from .._locks import Lock
 from .._loop.current import current_loop
 from .._loop.event_loop import EventLoop
 from .._loop.this_thread import this_thread
+from .._turn.executor import turn_of
 from .nursery import Nursery
 
 T = TypeVar("T")
+
+_ranks = itertools.count()  # Each next() is atomic.
+
+
+class _Holding:
+    rank = 0  # Any thread, holding the block's lock. Final once every loop has entered.
 
 
 class PerLoop(Generic[T]):
@@ -40,7 +48,7 @@ class PerLoop(Generic[T]):
                 return self._values[loop]
         raise RuntimeError(
             f"{loop.name} has no such value: use it on the loops of the group that opened "
-            "it, inside the open_per_loop() block"
+            "it, inside the open_per_loop() block and before the group shuts down"
         )
 
 
@@ -54,19 +62,23 @@ async def open_per_loop(
     values: PerLoop[T] = PerLoop()
     all_entered = Waiter()
     releases: list[Waiter] = []  # Any thread, holding values._lock.
+    holding = _Holding()
 
     async def hold() -> None:
-        release = Waiter()
+        release, jobs = Waiter(), turn_of(current_loop()).jobs
         with anyio.CancelScope() as scope:
             async with factory() as value:
                 with values._lock:
                     values._values[current_loop()] = value
+                    holding.rank = next(_ranks)
                     releases.append(release)
                     if len(releases) == len(loops):
                         all_entered.wake()
+                jobs.add_holder(holding, release)
                 # However the block ends, what was entered is left in good order.
                 with contextlib.suppress(anyio.get_cancelled_exc_class()):
                     await release.wait()
+                jobs.remove_holder(holding)
                 scope.shield = True
                 scope.deadline = anyio.current_time() + exit_timeout
                 with values._lock:

@@ -7,9 +7,11 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import Context
+from operator import attrgetter
 from typing import Any
 
 from .._bridge.future import Future
+from .._bridge.waiter import wake_all
 from .._clock import monotonic
 from .._errors import logger
 from .._interrupts import protected
@@ -26,6 +28,7 @@ _GRACE = 1.0
 _STUCK_AFTER = 0.1
 # Cancelled work that is still cleaning up after this much longer is reported too.
 _SLOW_CLEAN_UP = 0.5
+_RANK = attrgetter("rank")
 
 
 class _Countdown:
@@ -226,11 +229,18 @@ class Shutdown:
         # All the locks at once: work on its way from one loop to another is always
         # unfinished on at least one of them.
         with self._all_queues_locked():
-            if self._quiet_left() or any(loop.jobs.unfinished for loop in self._loops):
+            queues = [loop.jobs for loop in self._loops]
+            if self._quiet_left() or any(jobs.unfinished > len(jobs.holders) for jobs in queues):
                 return False
-            for loop in self._loops:
-                loop.jobs.lifecycle.advance(Phase.SEALED)
-            return True
+            if not any(jobs.unfinished for jobs in queues):
+                for jobs in queues:
+                    jobs.lifecycle.advance(Phase.SEALED)
+                return True
+            # Only open_per_loop() blocks are left, and they may well be waiting for us.
+            innermost = max((each for jobs in queues for each in jobs.holders), key=_RANK)
+            releases = [jobs.holders.pop(innermost) for jobs in queues if innermost in jobs.holders]
+        wake_all(releases, 0)
+        return False
 
     def _have_ended(self) -> bool:
         return all(loop.termination.done() for loop in self._loops)

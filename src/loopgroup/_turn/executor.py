@@ -6,7 +6,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Coroutine
-from typing import Any, ParamSpec, TypeVar, TypeVarTuple, overload
+from typing import Any, Literal, ParamSpec, TypeVar, TypeVarTuple, overload
 
 from .. import _trio as trio
 from .._bridge.cancellation import wait_for
@@ -15,7 +15,7 @@ from .._bridge.waiter import ThreadWaiter, Waiter, in_trio, running_task
 from .._checks import require_function, require_number, require_seconds
 from .._compat.anyio import asyncio_checkpoint_if_cancelled
 from .._interrupts import protected
-from .job import Job, TimedJob
+from .job import Job, Pace, TimedJob
 from .jobs import WhenFull
 from .turn import Turn
 
@@ -94,16 +94,26 @@ class Submitter(CallbackRunner):
         return self._schedule(max(delay, 0), fn, args)
 
     def schedule_at_fixed_rate(
-        self, initial_delay: float, period: float, fn: Callable[[*Ts], object], *args: *Ts
+        self,
+        initial_delay: float,
+        period: float,
+        fn: Callable[[*Ts], object],
+        *args: *Ts,
+        missed: Literal["catch_up", "skip"] = "catch_up",
     ) -> ScheduledFuture[None]:
         """Call `fn(*args)` every `period` seconds, until it raises or is cancelled.
 
-        Runs never overlap. After a slow one, those that were missed follow at once.
+        Runs never overlap. After a slow or late one, those that were missed follow at once.
+        With `missed="skip"` they are dropped, and the next run keeps its usual time.
+        A failure is logged at once, unless a task or thread is waiting for the future.
         """
         require_function(fn)
         require_seconds(initial_delay, "initial_delay")
         require_seconds(period, "period", allow_zero=False)
-        return self._schedule(initial_delay, fn, args, period, fixed_rate=True)
+        if missed not in ("catch_up", "skip"):
+            raise ValueError(f"missed must be 'catch_up' or 'skip', not {missed!r}")
+        pace = Pace.SKIP if missed == "skip" else Pace.CATCH_UP
+        return self._schedule(initial_delay, fn, args, period, pace)
 
     def schedule_with_fixed_delay(
         self, initial_delay: float, delay: float, fn: Callable[[*Ts], object], *args: *Ts
@@ -133,12 +143,12 @@ class Submitter(CallbackRunner):
         fn: Callable[..., Any],
         args: tuple[Any, ...],
         period: float = 0.0,
-        fixed_rate: bool = False,
+        pace: Pace = Pace.FIXED_DELAY,
     ) -> ScheduledFuture[Any]:
         turn = self._next_turn()
         job = TimedJob(turn.jobs, fn, args)
         job.deadline = turn.now() + delay
-        job.period, job.repeats, job.fixed_rate = period, bool(period), fixed_rate
+        job.period, job.repeats, job.pace = period, bool(period), pace
         future: ScheduledFuture[Any] = ScheduledFuture(job)
         job.report_to(future)
         job.note_starter()

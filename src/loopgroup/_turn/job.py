@@ -18,13 +18,19 @@ import outcome
 from sniffio import current_async_library_cvar
 
 from .._bridge.cancellation import Ending, cancellations
-from .._bridge.future import Failure, Future, settle
+from .._bridge.future import Failure, Future, is_waited_for, settle
 from .._bridge.waiter import running_task
+from .._bridge.witness import note_future
 from .._clock import monotonic
+from .._errors import logger
 from .._interrupts import protected
 from .._locks import Lock
 from .callbacks import Runnable, TimerHandle
 from .sharing_notes import explain_sharing
+
+# In what an exception handler is given: true if the default one has nothing to add to the log.
+WAS_LOGGED = "was_logged"
+_UNSEEN = "Nobody looked at this job's failure"
 
 
 class Library(Protocol):
@@ -198,9 +204,10 @@ class Job(Runnable):
     def note_failure(self, failure: Failure) -> None:
         with self.queue.lock:
             self.queue.failures.add(failure)
+        note_future(failure)
 
     def report_unseen(self, error: BaseException) -> None:
-        self.queue.report({"message": "Nobody looked at this job's failure", "exception": error})
+        self.queue.report({"message": _UNSEEN, "exception": error})
 
     def run(self) -> None:
         fn, args, context = self.fn, self.args, self._context
@@ -261,6 +268,14 @@ class Job(Runnable):
             self._scope.cancel()
 
 
+class Pace(enum.Enum):
+    """When a periodic job runs next."""
+
+    FIXED_DELAY = "a period after the last run ended"
+    CATCH_UP = "a period after the last run was due"
+    SKIP = "the first such time that has not passed"
+
+
 class TimedJob(Job):
     """A job with a deadline. With a period, it runs again after each success."""
 
@@ -271,7 +286,22 @@ class TimedJob(Job):
     repeats = False
     # Set before the job is offered.
     period = 0.0
-    fixed_rate = False
+    pace = Pace.FIXED_DELAY
+    _was_logged = False  # Set before its future is settled.
+
+    def log_end(self, ending: Ending) -> None:
+        """For a periodic job that has raised. Its future is usually kept only to cancel it by."""
+        if self.future is None or is_waited_for(self.future):
+            return
+        text = "%s: the periodic job %s %s, and will not run again"
+        if isinstance(ending, outcome.Error):
+            self._was_logged = True
+            logger.error(text, self.queue.name, self.name(), "failed", exc_info=ending.error)
+        else:
+            logger.warning(text, self.queue.name, self.name(), "raised a cancellation")
+
+    def report_unseen(self, error: BaseException) -> None:
+        self.queue.report({"message": _UNSEEN, "exception": error, WAS_LOGGED: self._was_logged})
 
 
 class InternalCall(Runnable):

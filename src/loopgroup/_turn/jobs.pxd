@@ -16,6 +16,7 @@ cdef class JobQueue:
     cdef readonly object name, lock, lifecycle, failures  # Set once.
     cdef readonly Timers timers  # Set once.
     cdef readonly list on_idle  # Set once.
+    cdef readonly dict holders  # Set once.
     cdef readonly Py_ssize_t pending
     cdef public object library, report  # Set once.
     cdef public unsigned long thread_id

@@ -9,13 +9,14 @@ from collections import OrderedDict
 from collections.abc import Callable
 from contextvars import Context
 from math import inf
-from typing import Any
+from typing import Any, Protocol
 
 import outcome
 
 from .._bridge.cancellation import Ending
 from .._bridge.future import Failure
 from .._bridge.waiter import Waiter
+from .._bridge.witness import note_unhandled
 from .._errors import DeadlockError, LoopClosedError, logger
 from .._interrupts import protected
 from .callbacks import Callbacks, Runnable, new_handle
@@ -37,6 +38,12 @@ class WhenFull(enum.Enum):
     BYPASS = "take no room"
 
 
+class Holding(Protocol):
+    """Contexts that are held open by one job on each loop, and are left together."""
+
+    rank: int  # The highest is left first, since it may use the others.
+
+
 _IS_COMPILED = not __file__.endswith(".py")
 # Compiled code has no cache for an enum's members, and every job needs these.
 _OPEN, _JOB, _AWAITED_JOB = Phase.OPEN, Kind.JOB, Kind.AWAITED_JOB
@@ -46,6 +53,7 @@ _MOST_COUNTED = 16  # A call that stood for any number would keep the loop from 
 
 
 def log_report(context: dict[str, Any]) -> None:
+    note_unhandled(context)
     logger.error("%s", context["message"], exc_info=context.get("exception"))
 
 
@@ -72,7 +80,8 @@ class JobQueue:
         self._is_held = False
         self.pending = 0
         self.failures: weakref.WeakSet[Failure] = weakref.WeakSet()
-        self.on_idle: list[Callable[[], None]] = []
+        self.on_idle: list[Callable[[], None]] = []  # Called when only the holders are left.
+        self.holders: dict[Holding, Waiter] = {}  # Jobs that only wait to be told to end.
 
         # Written by the loop thread, read by any.
         self.thread_id = 0
@@ -307,17 +316,24 @@ class JobQueue:
             self._is_held = is_held
 
     def finish(self, job: Job, ending: Ending) -> None:
+        failed = None
         with self.lock:
             if job.stage is _ENDED:
                 return
-            if isinstance(job, TimedJob) and job.period and isinstance(ending, outcome.Value):
-                if job.repeats and not job.stop_requested and self.lifecycle.repeats_timers():
-                    self._unfinished.discard(job)
-                    return self.timers.repeat(job)
-                ending = None
+            if isinstance(job, TimedJob) and job.period:
+                repeats = job.repeats and not job.stop_requested and self.lifecycle.repeats_timers()
+                if isinstance(ending, outcome.Value):
+                    if repeats:
+                        self._unfinished.discard(job)
+                        return self.timers.repeat(job)
+                    ending = None
+                elif repeats or ending is not None:
+                    failed = job
             job.stage = _ENDED
             if job.stop_requested and job.is_async:
                 self.lifecycle.note_cancelled()
+        if failed is not None:
+            failed.log_end(ending)
         self._end(job, ending)
 
     def _end(self, job: Job, ending: Ending) -> None:
@@ -327,7 +343,22 @@ class JobQueue:
         # Only now, so that a closing group stays open for what the callbacks submit.
         with self.lock:
             self._unfinished.discard(job)
-            if self._unfinished or not self.on_idle:
+        if self.on_idle:
+            self._announce_if_idle()
+
+    def add_holder(self, holding: Holding, release: Waiter) -> None:
+        """The running job is not work to wait for, until remove_holder() or a wake-up."""
+        with self.lock:
+            self.holders[holding] = release
+        self._announce_if_idle()
+
+    def remove_holder(self, holding: Holding) -> None:
+        with self.lock:
+            self.holders.pop(holding, None)
+
+    def _announce_if_idle(self) -> None:
+        with self.lock:
+            if len(self._unfinished) > len(self.holders):
                 return
             listeners = tuple(self.on_idle)
         for listener in listeners:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from .callbacks import TimerHandle, TimerHeap, new_timer
-from .job import Stage, TimedJob
+from .job import Pace, Stage, TimedJob
 from .waker import Waker
 
 
@@ -31,7 +31,10 @@ class Timers:
 
     def repeat(self, job: TimedJob) -> None:
         """It keeps its rank, so that jobs with equal deadlines keep their order."""
-        job.deadline = (job.deadline if job.fixed_rate else self._now()) + job.period
+        now = self._now()
+        job.deadline = (now if job.pace is Pace.FIXED_DELAY else job.deadline) + job.period
+        if job.pace is Pace.SKIP and job.deadline < now:
+            job.deadline = now + (job.deadline - now) % job.period
         self._arm(job)
 
     def remove(self, job: TimedJob) -> None:

@@ -12,6 +12,7 @@ from contextvars import Context
 from types import FrameType
 from typing import Any
 
+from .._bridge.witness import note_wrong_thread
 from .._compat.asyncio import callbacks_of, spare_iteration
 from .._errors import WrongThreadError, logger
 from .._locks import Lock
@@ -50,6 +51,7 @@ class WrongThreadPolicy:
             frame = frame.f_back
         spare_iteration(frame)
         place = _users_place(frame)
+        note_wrong_thread(call, *place)
         with self._lock:
             if place in self._warned_of:
                 return
