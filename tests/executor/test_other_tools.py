@@ -23,7 +23,14 @@ def wrapping(loop, coroutine, **options):
     return asyncio.Task(traced(), loop=loop, **options)
 
 
-FACTORIES = [without_keywords, wrapping, *filter(None, [vars(asyncio).get("eager_task_factory")])]
+def following_up(loop, coroutine):
+    task = asyncio.Task(coroutine, loop=loop)
+    loop.call_soon(task.get_name)
+    return task
+
+
+FACTORIES = [without_keywords, wrapping, following_up]
+FACTORIES += filter(None, [vars(asyncio).get("eager_task_factory")])
 
 
 def set_factory(factory):
@@ -46,7 +53,8 @@ def test_a_task_factory_makes_each_jobs_task(loop, factory):
 
     loop.execute(set_factory, record)
     variable.set("async")
-    futures = [loop.submit(job, 0), loop.submit(job, 2), loop.submit(order.append, "plain")]
+    calls = (job, 0), (job, 2), (order.append, "plain")
+    futures = loop.submit(lambda: [loop.submit(*call) for call in calls]).result(BACKSTOP)
     assert [future.result(BACKSTOP) for future in futures] == [True, True, None]
     assert order == ["async", "async", "plain"]
     assert made == [job.__qualname__] * 2

@@ -60,8 +60,12 @@ class Host:
     def _tell(self, due: list[Waiter]) -> None:
         try:
             self._call_soon()
-        except BaseException:  # From a signal's handler. The post may not have been made.
-            self._call_soon()
+        except BaseException as error:  # If from a signal's handler, the post may not be made.
+            try:
+                self._call_soon()
+            except RuntimeError:  # The host has ended, and its waiters with it.
+                if isinstance(error, RuntimeError):
+                    return
             raise
         # Only now, so that a post which is cut short for good is repeated by the next.
         with self._mutex:
@@ -72,13 +76,10 @@ class Host:
         token = self.token()
         if token is None:
             return
-        try:
-            if self.is_trio:
-                token.run_sync_soon(self._deliver)
-            else:
-                token.call_soon_threadsafe(self._deliver, context=Context())
-        except RuntimeError:
-            pass  # The host has ended, and its waiters with it.
+        if self.is_trio:
+            token.run_sync_soon(self._deliver)
+        else:
+            token.call_soon_threadsafe(self._deliver, context=Context())
 
     def _deliver(self) -> None:
         due: list[Waiter] = []

@@ -91,7 +91,7 @@ class Lifetime:
             explain_sharing(error)
 
     def _block_until_ended(self, error: BaseException | None) -> None:
-        interrupt = None
+        interrupt: BaseException | None = None
         while True:
             try:
                 self.begin_shutdown(abort=(interrupt or error) is not None)
@@ -100,8 +100,13 @@ class Lifetime:
                 self.join()
                 break
             except KeyboardInterrupt as raised:
-                if interrupt or is_ctrl_c(error):
+                if is_ctrl_c(interrupt) or is_ctrl_c(error):
                     mark_abandoned(raised)
+                    raise
+                interrupt = raised
+            except BaseException as raised:  # From another signal's handler.
+                if interrupt or error or not isinstance(raised, SystemExit):
+                    self.begin_shutdown(abort=True)
                     raise
                 interrupt = raised
         failure = self._conclude(error)

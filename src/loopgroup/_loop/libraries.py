@@ -55,8 +55,15 @@ class AsyncioTasks:
         ready = self._aio.turn.callbacks.ready
         queued = len(ready)
         task = make_task(self._aio, coroutine, context, name)
-        if self._aio.get_task_factory() is None or (len(ready) > queued and _is_new(coroutine)):
-            ready.pop().run()  # The task's first step, which must come before the next job.
+        # The task's first step must come before the next job.
+        if self._aio.get_task_factory() is None:
+            ready.pop().run()
+        elif _is_new(coroutine):
+            if len(ready) == queued + 1:
+                ready.pop().run()
+            else:  # The factory queued more, and nothing says which of them is the step.
+                self._aio.turn.jobs.hold(True)
+                self._aio.call_soon(self._aio.turn.jobs.hold, False)
         return task
 
     def clock_moved(self) -> None:

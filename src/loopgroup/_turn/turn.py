@@ -240,6 +240,8 @@ class Turn:
             self._try_rebuild()
 
     def _recover_from(self, error: OSError) -> int:
+        if isinstance(error, TimeoutError):  # No select fails so: it is from an alarm's handler.
+            raise error
         self._select_failures += 1
         if self._select_failures > MAX_SELECT_FAILURES:
             raise error
