@@ -40,6 +40,16 @@ print(issubclass(loopgroup.TrioStream, sys.modules["trio"].abc.HalfCloseableStre
     assert output == ["b'x'", "True False", "True"]
 
 
+def test_hashlib_waits_for_a_key():
+    output, _ = run("""
+import sys, anyio._backends._asyncio, outcome
+sys.modules.pop("hashlib", None)
+import loopgroup
+print("hashlib" in sys.modules)
+""")
+    assert output == ["False"]
+
+
 def test_trio_may_be_imported_after_a_group_has_opened():
     output, _ = run("""
 import socket, anyio, loopgroup

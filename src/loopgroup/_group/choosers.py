@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 
@@ -33,6 +32,8 @@ def least_loaded(loops: Sequence[EventLoop]) -> Callable[[], EventLoop]:
 
 def stable_hash(key: Hashable) -> int:
     """hash() differs between runs for text, and maps numbers with a stride to few loops."""
+    import hashlib  # Only now, since it costs 2 MiB, and most programs place nothing by key.
+
     if isinstance(key, str):
         data = key.encode(errors="surrogatepass")
     elif isinstance(key, bytes):
