@@ -1,13 +1,23 @@
 """Ways to arrange the order of events across threads."""
 
 import contextlib
+import os
 import socket
 import threading
 import time
+from importlib.metadata import version
 
 import anyio
+import pytest
 
 BACKSTOP = 10  # Seconds after which a wait that should be instant counts as a hang.
+
+# Not by asking loopgroup: if it stepped aside for a new anyio, these tests must fail and say so.
+needs_our_backend = pytest.mark.skipif(
+    os.environ.get("LOOPGROUP_ANYIO") == "stock"
+    or tuple(map(int, version("anyio").split(".")[:2])) < (4, 16),
+    reason="anyio's own backend is in use",
+)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ if _sys.platform == "win32":
     raise ImportError("loopgroup does not run on Windows: use Linux, for instance under WSL")
 
 from . import _backend, codecs, handlers, testing
-from ._backend import new_event_loop
+from ._backend.named import new_event_loop
 from ._bridge.future import Future, ScheduledFuture
 from ._channel.channel import Channel
 from ._channel.channel_group import ChannelGroup, SlowPeerError

@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 import sniffio
 
-from ._backend import NAME
+from ._backend.named import NAME
 from ._bridge.witness import Witness, note_unhandled
 from ._group.group import EventLoopGroup
 from ._loop.event_loop import thread_of

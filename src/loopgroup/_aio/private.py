@@ -11,10 +11,11 @@ import logging
 import math
 import selectors
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context, copy_context
 from types import NoneType
-from typing import Any
+from typing import Any, ClassVar
 
 from .._bridge.witness import note_unhandled
 from .._clock import monotonic
@@ -81,6 +82,8 @@ class _ReadinessHandle(Handle):
 class AsyncioLoop(TransportLoop):
     """A complete asyncio loop whose turn is loopgroup's."""
 
+    choose_backend: ClassVar[Callable[[AsyncioLoop], None]]  # Set at import, by the layer above.
+
     def __init__(self, turn: Turn) -> None:
         self.turn = turn
         self._is_stop_pending = False
@@ -89,6 +92,7 @@ class AsyncioLoop(TransportLoop):
         turn.jobs.report = self.call_exception_handler
         turn.debug_runner = self._run_timed
         try:
+            self.choose_backend()
             super().__init__(_SelectorStandIn(turn.poller), _ReadyStandIn(self), turn.run_some)
         except BaseException:
             self.mark_closed()

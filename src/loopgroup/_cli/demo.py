@@ -10,6 +10,7 @@ import anyio
 import trio
 from anyio.abc import SocketStream
 
+from .._backend.choice import describe_choice
 from .._group.group import EventLoopGroup
 from .._locks import gil_is_on
 from .._services.server import Server
@@ -91,6 +92,7 @@ async def _show() -> bool:
         print(
             f"Python {platform.python_version()}, GIL {'on' if gil_is_on() else 'off'}, "
             f"{_LOOPS} loops on the {group.loops[0].selector_name} selector, under trio\n"
+            f"{describe_choice()}\n"
         )
         for check in (_check_echo, _check_submit, _check_schedule, _check_cancel):
             with trio.fail_after(60):

@@ -1,14 +1,27 @@
 """Every private name of anyio's that loopgroup relies on.
 
-They are imported where they are used, so that an anyio without them loses the named
-backend and nothing else.
+An anyio without them loses our backend, or the name "loopgroup", and nothing else.
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine
+import contextlib
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
 from anyio.lowlevel import checkpoint_if_cancelled
+
+# What our backend needs. It is not even imported if one of these is missing.
+try:
+    from anyio._backends._asyncio import AsyncIOBackend as AsyncIOBackend
+    from anyio._backends._asyncio import TaskState, _task_states
+    from anyio._core import _eventloop
+    from anyio._core._eventloop import claim_worker_thread as claim_worker_thread
+    from anyio._core._eventloop import loaded_backends as _stock_table
+    from anyio._core._eventloop import threadlocals as threadlocals
+except ImportError as error:
+    MISSING: str | None = str(error)
+else:
+    MISSING = None
 
 _SCOPE_MESSAGE = "Cancelled via cancel scope "
 
@@ -41,3 +54,32 @@ def register_backend(name: str, derive: Callable[[Any], type]) -> bool:
 def backend_module(name: str) -> str:
     """The module that anyio imports for a backend that is not in its table."""
     return f"anyio._backends._{name}"
+
+
+def replace_table(table: dict[str, Any]) -> None:
+    """Have anyio look its backends up in `table`, which gains those that it has loaded."""
+    table.update(_stock_table)
+    _eventloop.loaded_backends = table
+
+
+def innermost_scope() -> Any:
+    state = _task_states.get(asyncio.current_task())  # type: ignore[arg-type]
+    return state and state.cancel_scope
+
+
+def is_cancelled(scope: Any) -> bool:
+    return scope is not None and scope._effectively_cancelled
+
+
+@contextlib.contextmanager
+def task_under(scope: Any) -> Iterator[None]:
+    task: Any = asyncio.current_task()
+    if scope is None:
+        yield
+        return
+    _task_states[task] = TaskState(None, scope)
+    scope._tasks.add(task)
+    try:
+        yield
+    finally:
+        scope._tasks.discard(task)

@@ -1,4 +1,4 @@
-"""anyio's "loopgroup" backend, and the asyncio loop on its own."""
+"""`backend="loopgroup"`, which is our asyncio loop with a group open; and that loop alone."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from typing import Any, Literal
 
 import sniffio
 
-from ._aio.private import AsyncioLoop
-from ._compat.anyio import backend_module, register_backend
-from ._group.group import EventLoopGroup
-from ._loop.this_thread import this_thread
-from ._selectors.choice import SelectorOption, selector_opener
-from ._turn.turn import Turn
-from ._turn.wrong_thread import WrongThreadPolicy
+from .._aio.private import AsyncioLoop
+from .._compat.anyio import backend_module, register_backend
+from .._group.group import EventLoopGroup
+from .._loop.this_thread import this_thread
+from .._selectors.choice import SelectorOption, selector_opener
+from .._turn.turn import Turn
+from .._turn.wrong_thread import WrongThreadPolicy
 
 NAME = "loopgroup"
 
@@ -109,7 +109,7 @@ def _test_runner(
         loop.run_until_complete(group.__aexit__(None, None, None))
 
 
-def register() -> None:
+def register_name() -> None:
     if register_backend(NAME, _derive_backend):
         return
 

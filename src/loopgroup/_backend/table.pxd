@@ -1,0 +1,7 @@
+cimport cython
+
+cdef object _get_running_loop
+
+@cython.final
+cdef class BackendTable(dict):
+    pass

@@ -1,0 +1,1 @@
+"""Cancel scopes, task groups and locks, as anyio defines them."""
