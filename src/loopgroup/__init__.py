@@ -44,19 +44,23 @@ from ._sharing.memory_stream import (
     MemoryObjectSendStream,
     create_memory_object_stream,
 )
+from ._tasks.locks import CapacityLimiter, Event, Lock, Semaphore
 from ._turn.strategy import Select, busy_poll
 
 __all__ = [
     "Broadcast",
     "ByteStream",
+    "CapacityLimiter",
     "Channel",
     "ChannelGroup",
     "ChannelHandler",
     "DeadlockError",
+    "Event",
     "EventLoop",
     "EventLoopGroup",
     "Future",
     "HandlerContext",
+    "Lock",
     "LoopClosedError",
     "LoopLocal",
     "LoopRecord",
@@ -73,6 +77,7 @@ __all__ = [
     "RelayError",
     "ScheduledFuture",
     "Select",
+    "Semaphore",
     "Server",
     "ServerDraining",
     "ServerStatistics",

@@ -52,7 +52,7 @@ logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")
 import loopgroup
 
 async def main():
-    async with loopgroup.Lock() if hasattr(loopgroup, "Lock") else anyio.Lock():
+    async with loopgroup.Lock():
         print(anyio.lowlevel.current_token().backend_class.__name__)
 
 for _ in range(2):

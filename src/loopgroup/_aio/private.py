@@ -86,6 +86,7 @@ class AsyncioLoop(TransportLoop):
 
     def __init__(self, turn: Turn) -> None:
         self.turn = turn
+        self.when_closed: list[Callable[[], None]] = []
         self._is_stop_pending = False
         self._last_stock_handle: asyncio.Handle | None = None  # To name a slow step by.
         self.time = turn.now
@@ -127,6 +128,8 @@ class AsyncioLoop(TransportLoop):
             super().close()
             self.turn.send_flushed()
             self.turn.close()
+            for listener in self.when_closed:
+                listener()
 
     def disown(self) -> None:
         """In a forked child. The epoll set is shared, so closing would cut the parent off."""

@@ -5,10 +5,16 @@ choice.py imports this once it knows that the installed anyio suits it.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from .._compat.anyio import AsyncIOBackend, replace_table
-from . import threads
+from .._tasks import checkpoints, info, locks
+from .._tasks.scope import new_scope
+from .._tasks.task_group import TaskGroup
+from .._tasks.tickets import give_up_all
+from .._tasks.tree import LoopTasks
+from . import adapters, threads, twins
 from .table import BackendTable
 
 _Inherited: Any = AsyncIOBackend  # Its methods are class methods, and ours need no class.
@@ -17,7 +23,23 @@ _Inherited: Any = AsyncIOBackend  # Its methods are class methods, and ours need
 class LoopGroupBackend(_Inherited):  # type: ignore[misc]
     # ---- Cancel scopes, task groups and time ----
 
+    create_cancel_scope = staticmethod(new_scope)
+    create_task_group = staticmethod(TaskGroup)
+    checkpoint = staticmethod(checkpoints.checkpoint)
+    checkpoint_if_cancelled = staticmethod(checkpoints.checkpoint_if_cancelled)
+    cancel_shielded_checkpoint = staticmethod(checkpoints.cancel_shielded_checkpoint)
+    sleep = staticmethod(checkpoints.sleep)
+    current_time = staticmethod(checkpoints.current_time)
+    current_effective_deadline = staticmethod(checkpoints.current_effective_deadline)
+    get_current_task = staticmethod(info.get_current_task)
+    get_running_tasks = staticmethod(info.get_running_tasks)
+
     # ---- Locks ----
+
+    create_event = staticmethod(locks.new_event)
+    create_lock = staticmethod(locks.Lock)
+    create_semaphore = staticmethod(locks.Semaphore)
+    create_capacity_limiter = staticmethod(locks.CapacityLimiter)
 
     # ---- Worker threads ----
 
@@ -31,6 +53,10 @@ class LoopGroupBackend(_Inherited):  # type: ignore[misc]
 def attach(loop: Any) -> None:
     """Have anyio use this backend whenever `loop` is running."""
     loop.loopgroup_backend = LoopGroupBackend
+    tasks = loop.loopgroup_tasks = LoopTasks(loop, loop.turn)
+    loop.when_closed.append(functools.partial(give_up_all, tasks.tickets))
 
 
+adapters.install()
+twins.install()
 replace_table(BackendTable())

@@ -10,7 +10,7 @@ import os
 from typing import Any
 
 from .._compat import anyio as anyio_names
-from .._compat import log_missing
+from .._compat import asyncio_tasks, log_missing
 from .._errors import logger
 
 # anyio may change its backends' interface in any minor release. These are the ones that CI tests.
@@ -50,9 +50,10 @@ def _incompatibility() -> str | None:
         reason = f"loopgroup's is tested only with anyio {', '.join(TESTED_RELEASES)}"
         logger.info("anyio %s runs on its own backend, because %s", version, reason)
         return reason
-    if anyio_names.MISSING is not None:
-        log_missing("anyio", anyio_names.MISSING, _CONSEQUENCE)
-        return "a private name has changed"
+    for project, missing in [("anyio", anyio_names.MISSING), ("asyncio", asyncio_tasks.MISSING)]:
+        if missing is not None:
+            log_missing(project, missing, _CONSEQUENCE)
+            return f"a private name of {project}'s has changed"
     return None
 
 

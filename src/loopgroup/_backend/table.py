@@ -1,9 +1,11 @@
-"""anyio's table of backends, which it consults at the start of every call."""
+"""The lookups that send anyio's calls to our backend on our loops, and nowhere else."""
 
 from __future__ import annotations
 
-from asyncio import _get_running_loop
 from typing import Any
+
+from .._compat.asyncio import running_loop
+from .._tasks.tree import running_tasks
 
 
 class BackendTable(dict):  # type: ignore[type-arg]
@@ -11,10 +13,22 @@ class BackendTable(dict):  # type: ignore[type-arg]
 
     def __getitem__(self, name: str) -> Any:
         if name == "asyncio":
-            backend = getattr(_get_running_loop(), "loopgroup_backend", None)
+            backend = getattr(running_loop(), "loopgroup_backend", None)
             if backend is not None:
                 return backend
         backend = dict.get(self, name)
         if backend is None:
             raise KeyError(name)
         return backend
+
+
+class OnOurLoops:
+    """A method of one of anyio's classes, which is another while one of our loops is running."""
+
+    __slots__ = ("_ours", "_stock")
+
+    def __init__(self, ours: Any, stock: Any) -> None:
+        self._ours, self._stock = ours.__get__, stock.__get__
+
+    def __get__(self, instance: Any, owner: Any) -> Any:
+        return (self._stock if running_tasks() is None else self._ours)(instance, owner)

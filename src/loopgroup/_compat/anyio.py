@@ -4,31 +4,62 @@ An anyio without them loses our backend, or the name "loopgroup", and nothing el
 """
 
 import asyncio
-import contextlib
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
+from operator import attrgetter
+from types import FrameType
 from typing import Any
 
 from anyio.lowlevel import checkpoint_if_cancelled
 
-# What our backend needs. It is not even imported if one of these is missing.
+# What our backend needs. It is not used if one of these is missing.
 try:
+    from anyio import TaskHandle
     from anyio._backends._asyncio import AsyncIOBackend as AsyncIOBackend
-    from anyio._backends._asyncio import TaskState, _task_states
+    from anyio._backends._asyncio import CancelScope as _StockScope
+    from anyio._backends._asyncio import TaskGroup as _StockTaskGroup
     from anyio._core import _eventloop
+    from anyio._core import _synchronization as _sync
     from anyio._core._eventloop import claim_worker_thread as claim_worker_thread
     from anyio._core._eventloop import loaded_backends as _stock_table
     from anyio._core._eventloop import threadlocals as threadlocals
-except ImportError as error:
+    from anyio.abc._tasks import call_for_coroutine as call_for_coroutine
+    from anyio.abc._tasks import get_callable_name as get_callable_name
+    from anyio.abc._tasks import get_coro_name as get_coro_name
+
+    StockScope: Any = _StockScope
+    StockTaskGroup: Any = _StockTaskGroup
+    # A scope that is never entered under anyio's own backend has no use for this slot.
+    SCOPE_SPARE_SLOT: Any = StockScope._child_scopes
+    # For each, where it keeps the real thing, and the members that depend on whether it has one.
+    ADAPTERS = [
+        (_sync.LockAdapter, "_internal_lock", ["_lock"]),
+        (_sync.EventAdapter, "_internal_event", ["_event", "set"]),
+        (_sync.SemaphoreAdapter, "_internal_semaphore", ["_semaphore"]),
+        (
+            _sync.CapacityLimiterAdapter,
+            "_internal_limiter",
+            ["_limiter", "total_tokens"],
+        ),
+    ]
+    for _owner, _names in [
+        (StockScope, ["_active", "_cancel_reason"]),
+        (TaskHandle, ["_coro", "_name", "_exception", "_cancel_scope", "_finished_event"]),
+        (TaskHandle, ["_run_coro", "_start_value"]),
+        *[(adapter, [slot, *members]) for adapter, slot, members in ADAPTERS],
+    ]:
+        attrgetter(*_names)(_owner)
+except (ImportError, AttributeError) as error:
     MISSING: str | None = str(error)
 else:
     MISSING = None
 
-_SCOPE_MESSAGE = "Cancelled via cancel scope "
+_BUILT_ON_EVENTS = ("MemoryObjectSendStream.", "MemoryObjectReceiveStream.", "Condition.")
+SCOPE_MESSAGE = "Cancelled via cancel scope "
 
 
 def is_scope_cancellation(error: asyncio.CancelledError) -> bool:
     """Tell anyio's cancel scopes, which cancel again at each checkpoint, from Task.cancel()."""
-    return bool(error.args) and str(error.args[0]).startswith(_SCOPE_MESSAGE)
+    return bool(error.args) and str(error.args[0]).startswith(SCOPE_MESSAGE)
 
 
 def asyncio_checkpoint_if_cancelled() -> Callable[[], Coroutine[Any, Any, None]]:
@@ -37,7 +68,8 @@ def asyncio_checkpoint_if_cancelled() -> Callable[[], Coroutine[Any, Any, None]]
         from anyio._backends._asyncio import AsyncIOBackend
     except ImportError:
         return checkpoint_if_cancelled
-    return AsyncIOBackend.checkpoint_if_cancelled
+    # Not bound now: on our loops, that name comes to give our backend's function.
+    return lambda: AsyncIOBackend.checkpoint_if_cancelled()
 
 
 def register_backend(name: str, derive: Callable[[Any], type]) -> bool:
@@ -62,24 +94,42 @@ def replace_table(table: dict[str, Any]) -> None:
     _eventloop.loaded_backends = table
 
 
-def innermost_scope() -> Any:
-    state = _task_states.get(asyncio.current_task())  # type: ignore[arg-type]
-    return state and state.cancel_scope
+def is_entered(stock_scope: Any) -> bool:
+    return bool(stock_scope._active)
 
 
-def is_cancelled(scope: Any) -> bool:
-    return scope is not None and scope._effectively_cancelled
+def reason_of(stock_scope: Any) -> str:
+    """What was passed to its cancel()."""
+    return str(stock_scope._cancel_reason).partition("; reason: ")[2]
 
 
-@contextlib.contextmanager
-def task_under(scope: Any) -> Iterator[None]:
-    task: Any = asyncio.current_task()
-    if scope is None:
-        yield
-        return
-    _task_states[task] = TaskState(None, scope)
-    scope._tasks.add(task)
-    try:
-        yield
-    finally:
-        scope._tasks.discard(task)
+def new_task_handle(coroutine: Any, name: str, scope: Any, finished: Any) -> Any:
+    """`TaskHandle()`, which would spend two microseconds on an import and two lookups."""
+    handle: Any = object.__new__(TaskHandle)
+    handle._coro, handle._name, handle._exception = coroutine, name, None
+    handle._cancel_scope, handle._finished_event = scope, finished
+    return handle
+
+
+def handle_coroutine(handle: Any) -> Any:
+    """What its task runs: the user's coroutine in the handle's scope, with the result noted."""
+    return handle._run_coro()
+
+
+def set_start_value(handle: Any, value: object) -> None:
+    handle._start_value = value
+
+
+def end_unstarted(handle: Any, error: BaseException) -> None:
+    """A task that gets Task.cancel() before its first step never tells its handle."""
+    if not handle._finished_event.is_set():
+        handle._coro.close()
+        handle._exception = error
+        handle._finished_event.set()
+
+
+def unsafe_user_of_events(frame: FrameType) -> str | None:
+    """The call that is setting an event, if it is of a class that one thread must keep."""
+    name = frame.f_code.co_qualname
+    is_anyios = frame.f_globals.get("__name__", "").startswith("anyio.")
+    return f"anyio's {name}()" if is_anyios and name.startswith(_BUILT_ON_EVENTS) else None

@@ -41,12 +41,13 @@ class AsyncioTasks:
     def __init__(self, aio: AsyncioLoop, publish: Publish) -> None:
         self._aio = aio
         self._publish = publish
-        self.open_scope = anyio.CancelScope
+        self.open_scope: Callable[[], anyio.CancelScope] = anyio.CancelScope
 
     def start(self) -> None:
         self._aio.turn.host = declare_no_guest()
-        self.open_scope = type(anyio.CancelScope())
-        self._publish(anyio.lowlevel.current_token())
+        token = anyio.lowlevel.current_token()
+        self.open_scope = token.backend_class.create_cancel_scope
+        self._publish(token)
 
     def ensure_started(self) -> None:
         pass

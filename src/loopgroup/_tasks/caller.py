@@ -2,27 +2,57 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
-from collections.abc import Iterator
+from asyncio import CancelledError, current_task
+from typing import Any
 
-from .._compat.anyio import innermost_scope, is_cancelled, task_under
+from .._compat.anyio import SCOPE_MESSAGE
+from .checkpoints import require_tasks
+from .tree import LoopTasks, Node, current_node, new_cancellation
 
 
 class Caller:
-    """The scopes that the calling task is in now. Make it before any shield for the wait."""
+    """The scopes that the calling task is in now. Make it before any shield for the wait.
+
+    Its fields never change, so any thread may read them.
+    """
+
+    __slots__ = ("_node", "_tasks", "loop")
 
     def __init__(self) -> None:
-        self.loop = asyncio.get_running_loop()
-        self._scope = innermost_scope()
+        self._tasks = require_tasks()
+        self._node = current_node(self._tasks)
+        self.loop = self._tasks.loop
 
     def raise_if_cancelled(self) -> None:
         """From any thread."""
-        if is_cancelled(self._scope):
-            raise asyncio.CancelledError(f"Cancelled via cancel scope {id(self._scope):x}")
+        if self._node is not None and self._node.is_cancelled:
+            raise CancelledError(_message_of(self._node))
 
-    @contextlib.contextmanager
-    def adopt(self) -> Iterator[None]:
+    def adopt(self) -> _Adoption:
         """Put a new task of `loop` under those scopes. Their cancellation leaves the block."""
-        with task_under(self._scope):
-            yield
+        return _Adoption(self._tasks, self._node)
+
+
+class _Adoption(Node):
+    """The root of a task that a worker thread has started. Loop thread only."""
+
+    __slots__ = ("_scope", "_tasks")
+
+    def __init__(self, tasks: LoopTasks, scope: Node | None) -> None:
+        self.reset()
+        self._tasks, self._scope = tasks, scope
+
+    def __enter__(self) -> None:
+        tasks, scope = self._tasks, self._scope
+        if scope is not None and scope.task is None:  # The caller has abandoned the thread.
+            if scope.is_cancelled:
+                self.own = new_cancellation(tasks, None, _message_of(scope))
+            scope = None
+        self.plant(tasks, current_task(tasks.loop), scope)
+
+    def __exit__(self, exc_type: Any, exc_val: Any, exc_tb: Any) -> None:
+        self.uproot(self._tasks)
+
+
+def _message_of(node: Node) -> str:
+    return f"{SCOPE_MESSAGE}{id(node):x}"

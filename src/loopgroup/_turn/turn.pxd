@@ -4,6 +4,7 @@ from cpython.time cimport monotonic
 from .._bridge.waiter cimport Host
 from .callbacks cimport Callbacks, Runnable, drop_front
 from .convoy cimport ConvoyGuard
+from .deadlines cimport Deadlines
 from .jobs cimport JobQueue
 from .poller cimport Poller
 from .timers cimport Timers
@@ -20,6 +21,7 @@ cdef class Turn:
     cdef readonly Callbacks callbacks  # Set once.
     cdef readonly Poller poller  # Set once.
     cdef ConvoyGuard convoy  # Set once.
+    cdef readonly Deadlines deadlines  # Set once.
     cdef readonly set connections  # Set once.
     cdef public object handle, debug_runner  # Set once.
     cdef public object select_strategy, on_connection_gone  # Loop thread only.
@@ -36,6 +38,7 @@ cdef class Turn:
 
     @cython.locals(_=int)
     cpdef run_some(self)
+    @cython.locals(now=double)
     cpdef run_once(self)
     @cython.locals(now=double)
     cdef _count_busy_time(self)

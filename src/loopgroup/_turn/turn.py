@@ -11,6 +11,7 @@ from .._errors import logger
 from .._selectors.contract import Selector
 from .callbacks import Callbacks, Runnable
 from .convoy import ConvoyGuard
+from .deadlines import Deadlines
 from .jobs import JobQueue
 from .poller import SEND_DELAY, Poller
 from .strategy import Select, wait_when_idle
@@ -73,6 +74,7 @@ class Turn:
         # Loop thread only.
         self.select_strategy = None if select_strategy is wait_when_idle else select_strategy
         self.convoy = ConvoyGuard()
+        self.deadlines = Deadlines()
         self.host: Host | None = None  # Of any task that is running here, where that is known.
         self.connections: set[Any] = set()
         self.on_connection_gone: Callable[[], None] | None = None
@@ -118,8 +120,10 @@ class Turn:
         callbacks = self.callbacks
         self.turns += 1
         self._waited += self._select()
-        if callbacks.timers.live:
-            callbacks.timers.pop_due(self.read_clock(), callbacks.ready)
+        if callbacks.timers.live or not self.deadlines.is_empty():
+            now = self.read_clock()
+            self.deadlines.pop_due(now, callbacks.timers, callbacks.ready)
+            callbacks.timers.pop_due(now, callbacks.ready)
         self.run_batch()
         if not self.jobs.is_empty():
             self._run_jobs(monotonic() - self._counted_until - self._waited)
@@ -262,7 +266,7 @@ class Turn:
                 listener()
 
     def next_deadline(self) -> float:
-        deadline = self.callbacks.timers.next_deadline()
+        deadline = min(self.callbacks.timers.next_deadline(), self.deadlines.earliest())
         if not self.jobs.timers.count():
             return deadline
         self.jobs.lock.acquire_on_read  # noqa: B018 (on 3.14, `with` would cost a Python call)
@@ -343,5 +347,6 @@ class Turn:
     def close(self) -> None:
         self.host = None  # A later thread may get this one's id.
         self.callbacks.close()
+        self.deadlines.clear()
         self.poller.close()
         self.connections.clear()

@@ -1,0 +1,22 @@
+cimport cython
+
+from .._bridge.waiter cimport checkpoint_under
+from .._turn.deadlines cimport Deadline
+from .tree cimport LoopTasks, Node, current_node, running_tasks
+
+cdef object Future
+cdef double inf
+
+@cython.locals(tasks=LoopTasks)
+cpdef LoopTasks require_tasks()
+cpdef checkpoint()
+cdef raise_shield(Node node)
+cdef lower_shield(Node node)
+
+@cython.final
+cdef class _Alarm(Deadline):
+    cdef object future
+    cpdef run(self)
+
+@cython.locals(node=Node, deadline=double)
+cpdef double current_effective_deadline() except? -1

@@ -1,0 +1,42 @@
+cimport cython
+
+from .._bridge.parking_lot cimport ParkingLot
+from .checkpoints cimport checkpoint, lower_shield, raise_shield
+from .tickets cimport Ticket, waking_thread
+from .tree cimport LoopTasks, Node, node_of, running_tasks
+
+cdef object current_task
+
+cdef class _PermitTicket
+
+@cython.final
+cdef class Permits:
+    cdef cython.pymutex _mutex
+    cdef bint _yields
+    cdef object _already_held
+    cdef long long _least_taken, _total, _taken
+    cdef ParkingLot _line
+    cdef dict _claims
+    @cython.locals(size=cython.longlong)
+    cpdef resize(self, total)
+    cpdef bint try_take(self, borrower) except -1
+    cpdef bint give_back(self, borrower) except -1
+    @cython.locals(tasks=LoopTasks)
+    cdef _resolve(self, borrower)
+    cdef bint _is_free(self) except -1
+    @cython.locals(ticket=_PermitTicket)
+    cdef bint _serve(self, int returned, bint is_bounded) except -1
+    @cython.locals(was_granted=bint)
+    cdef int _revoke(self, _PermitTicket ticket) except -1
+    @cython.locals(ticket=_PermitTicket)
+    cdef _PermitTicket _join_line(self, borrower)
+
+@cython.final
+cdef class _PermitTicket(Ticket):
+    cdef Permits permits
+    cdef object borrower
+    cdef bint is_granted
+    @cython.locals(permits=Permits, returned=int, claims=dict)
+    cpdef give_up(self)
+
+cdef bint _is_held(_PermitTicket claim) except -1

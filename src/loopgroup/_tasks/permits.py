@@ -1,0 +1,210 @@
+"""The working part of `Lock`, `Semaphore` and `CapacityLimiter`: a count, and a line."""
+
+from __future__ import annotations
+
+from asyncio import current_task
+from typing import Any
+
+from anyio import WouldBlock, lowlevel
+
+from .._bridge.parking_lot import ParkingLot
+from .._bridge.waiter import running_task
+from .._locks import Lock, is_interpreted
+from .checkpoints import checkpoint, lower_shield, raise_shield
+from .tickets import Ticket, waking_thread
+from .tree import node_of, running_tasks
+
+_IS_INTERPRETED = is_interpreted(lambda: None)
+_MOST = 2**62  # More than can ever be taken, and it fits a C integer.
+
+CALLER: Any = object()
+"""As a borrower, the calling task."""
+
+
+class Permits:
+    """Any thread may use it. A permit that is given back goes straight to the first in line.
+
+    So tasks wait only while none is free, and nobody can overtake them. The mutex is held for
+    arithmetic and the line's links alone: borrowers are hashed, and tasks are woken, outside it.
+    """
+
+    __slots__ = (
+        "_already_held",
+        "_claims",
+        "_least_taken",
+        "_line",
+        "_mutex",
+        "_taken",
+        "_total",
+        "_yields",
+    )
+
+    _mutex: Lock
+
+    def __init__(
+        self, total: float, yields: bool, already_held: str | None, surplus: float = 0
+    ) -> None:
+        """With `already_held`, each permit has a borrower, and that is the error for a second.
+
+        Without, `surplus` more may be given back than were taken.
+        """
+        if _IS_INTERPRETED:  # Compiled, it is a C mutex.
+            setattr(self, "_mutex", Lock())  # noqa: B010
+        self._yields = yields
+        self._already_held = already_held
+        self._least_taken = -int(min(surplus, _MOST))
+        # Any thread, holding _mutex. The numbers may be read without it, as a snapshot.
+        self._total = int(min(total, _MOST))
+        self._taken = 0
+        self._line = ParkingLot()
+        # Any thread, one dict operation at a time. A borrower that had to wait has its ticket.
+        self._claims: dict[object, _PermitTicket | None] | None = {} if already_held else None
+
+    def count_taken(self) -> int:
+        return self._taken
+
+    def count_waiting(self) -> int:
+        return len(self._line)
+
+    def borrowers(self) -> list[object]:
+        claims = self._claims.copy() if self._claims else {}
+        return [borrower for borrower, ticket in claims.items() if _is_held(ticket)]
+
+    def resize(self, total: float) -> None:
+        size = int(min(total, _MOST))
+        with self._mutex:
+            self._total = size
+        self._serve(0, False)
+
+    async def take(self, borrower: object) -> None:
+        """A checkpoint under any backend, which takes nothing if it raises."""
+        tasks = running_tasks()
+        task = None if tasks is None else current_task(tasks.loop)
+        node = node_of(tasks, task)
+        borrower = self._resolve(borrower) if task is None or borrower is not CALLER else task
+        if self._taken < self._total:  # Otherwise the wait is the checkpoint.
+            if task is None:
+                await lowlevel.checkpoint_if_cancelled()
+            while node is not None and node.is_cancelled:
+                await checkpoint()
+        while not self.try_take(borrower):
+            ticket = self._join_line(borrower)
+            try:
+                await ticket.wait()
+            except BaseException:
+                ticket.give_up()
+                raise
+            finally:
+                ticket.end()
+            if ticket.is_granted:
+                return
+            ticket.give_up()
+        if not self._yields:
+            return
+        raise_shield(node)
+        try:
+            await (lowlevel.cancel_shielded_checkpoint() if task is None else checkpoint())
+        except BaseException:
+            self.give_back(borrower)
+            raise
+        finally:
+            lower_shield(node)
+
+    def take_nowait(self, borrower: object) -> None:
+        if not self.try_take(self._resolve(borrower)):
+            raise WouldBlock
+
+    def try_take(self, borrower: object) -> bool:
+        if self._claims is not None and borrower in self._claims:
+            raise RuntimeError(self._already_held)
+        with self._mutex:
+            if not self._is_free():
+                return False
+            self._taken += 1
+        if self._claims is not None:
+            self._claims[borrower] = None
+        return True
+
+    def give_back(self, borrower: object) -> bool:
+        """False if the borrower has no permit, or if there would be too many."""
+        if self._claims is None:
+            return self._serve(1, True)
+        borrower = self._resolve(borrower)
+        claim = self._claims.get(borrower, self)
+        if claim is self or not _is_held(claim) or self._claims.pop(borrower, self) is self:  # type: ignore[arg-type]
+            return False
+        return self._serve(1, False)
+
+    def _resolve(self, borrower: object) -> object:
+        if borrower is not CALLER or self._claims is None:
+            return borrower
+        tasks = running_tasks()
+        task = None if tasks is None else current_task(tasks.loop)
+        return running_task() if task is None else task
+
+    def _is_free(self) -> bool:
+        """Holding the mutex. Only in the middle of _serve() is one free while tasks wait."""
+        return self._taken < self._total and not len(self._line)
+
+    def _serve(self, returned: int, is_bounded: bool) -> bool:
+        """Take `returned` permits back, and hand all that are free to those in line."""
+        while True:
+            ticket: _PermitTicket | None = None  # The last is let go of outside the mutex.
+            with self._mutex:
+                if is_bounded and self._taken <= self._least_taken:
+                    return False
+                self._taken -= returned
+                if self._taken < self._total:
+                    ticket = self._line.pop()  # type: ignore[assignment]
+                if ticket is None:
+                    return True
+                self._taken += 1
+                ticket.is_granted = True
+            returned, is_bounded = 0, False
+            if ticket.is_known_cancelled():
+                returned = self._revoke(ticket)
+                ticket.wake()  # In case this is a signal handler, and its wait has yet to begin.
+            else:
+                ticket.wake_from(waking_thread())
+
+    def _revoke(self, ticket: _PermitTicket) -> int:
+        """Take it out of line, and return how many permits it had been handed."""
+        with self._mutex:
+            was_granted, ticket.is_granted = ticket.is_granted, False
+            self._line.leave(ticket)
+        return 1 if was_granted else 0
+
+    def _join_line(self, borrower: object) -> _PermitTicket:
+        ticket = _PermitTicket.__new__(_PermitTicket)
+        ticket.permits, ticket.borrower, ticket.is_granted = self, borrower, False
+        if self._claims is not None and self._claims.setdefault(borrower, ticket) is not ticket:
+            raise RuntimeError(self._already_held)
+        ticket.begin()
+        with self._mutex:
+            if self._is_free():  # Another thread has just given one back.
+                self._taken += 1
+                ticket.is_granted = ticket.woken = True
+            else:
+                self._line.append(ticket)
+        return ticket
+
+
+class _PermitTicket(Ticket):
+    __slots__ = ("borrower", "is_granted", "permits")
+
+    permits: Permits
+    borrower: object
+    is_granted: bool  # Any thread, holding the permits' mutex. It may be read as a snapshot.
+
+    def give_up(self) -> None:
+        permits = self.permits
+        returned = permits._revoke(self)
+        claims = permits._claims
+        if claims is not None and claims.get(self.borrower) is self:
+            claims.pop(self.borrower, None)
+        if returned:
+            permits._serve(returned, False)
+
+
+def _is_held(claim: _PermitTicket | None) -> bool:
+    return claim is None or claim.is_granted

@@ -1,0 +1,16 @@
+cimport cython
+
+from .._bridge.waiter cimport Waiter, is_trio_task
+from .tree cimport LoopTasks, running_tasks
+
+cdef object get_ident
+
+cdef class Ticket(Waiter):
+    cdef LoopTasks tasks
+    cdef set _registry
+    cdef begin(self)
+    cdef end(self)
+    cpdef give_up(self)
+
+@cython.locals(tasks=LoopTasks)
+cdef unsigned long waking_thread() except? 0
