@@ -18,11 +18,17 @@ import loopgroup
 pytestmark = pytest.mark.anyio
 
 
+@pytest.fixture
+def stock_anyio(monkeypatch):
+    """Our backend's locks can be shared: test_locks.py has those cases."""
+    monkeypatch.setenv("LOOPGROUP_ANYIO", "stock")
+
+
 def text_of(error):
     return "".join(traceback.format_exception(error))
 
 
-async def test_a_limiter_that_two_loops_share_warns_and_does_not_stall(group, logs):
+async def test_a_limiter_that_two_loops_share_warns_and_does_not_stall(stock_anyio, group, logs):
     limiter = await group.loops[0].run(anyio.CapacityLimiter, 1)
     release = threading.Event()
 
@@ -308,7 +314,7 @@ def test_waking_a_trio_task_from_a_plain_thread_fails_that_task_at_once(make_gro
 
 
 @pytest.mark.parametrize("make", [anyio.Lock, lambda: anyio.CapacityLimiter(1)])
-def test_an_asyncio_loops_lock_names_sharing_under_trio(make_group, make):
+def test_an_asyncio_loops_lock_names_sharing_under_trio(stock_anyio, make_group, make):
     async def made():
         return make()
 

@@ -26,11 +26,14 @@ class TaskRecord:
     parent: str | None
     """The name of the task or thread that awaits it, or else that started it."""
     parent_id: int | None
+    held_by: tuple[str, ...] = ()
+    """If it waits for a lock or a limiter of loopgroup's backend, who holds that."""
 
     def __str__(self) -> str:
         age = "" if self.age is None else f", a job for {self.age:.1f} s"
         connection = "" if self.connection is None else f", with {self.connection}"
-        return f"{self.name} on {self.loop}{age}{connection}"
+        held = f", waiting for a lock held by {', '.join(self.held_by)}" if self.held_by else ""
+        return f"{self.name} on {self.loop}{age}{connection}{held}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import gc
+import reprlib
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from traceback import FrameSummary
@@ -19,6 +20,7 @@ from .._channel.streams import ByteStream, MessageStream
 from .._clock import monotonic
 from .._compat.asyncio import awaited_by, running_loop
 from .._interrupts import protected
+from .._tasks.locks import holders_awaited_in
 from .._turn.job import Job, Stage, name_of_task
 from .dump import LoopRecord, TaskDump, TaskRecord
 from .thread import LoopThread
@@ -142,7 +144,16 @@ def _record(
         connection=_connection_among(job.args if job else ()) or _connection_among(values),
         parent=parent_name,
         parent_id=None if parent is None else id(parent),
+        held_by=tuple(map(_name_of_holder, holders_awaited_in(frames, task))),
     )
+
+
+def _name_of_holder(holder: Any) -> str:
+    if asyncio.isfuture(holder):
+        turn = getattr(holder.get_loop(), "turn", None)
+        where = "" if turn is None or turn.handle is None else f" on {turn.name}"
+        return name_of_task(holder) + where + (" (which has ended)" if holder.done() else "")
+    return name_of_task(holder) if hasattr(holder, "parent_nursery") else reprlib.repr(holder)
 
 
 def _connection_among(values: Iterable[Any]) -> str | None:

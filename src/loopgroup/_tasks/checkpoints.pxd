@@ -10,13 +10,15 @@ cdef double inf
 @cython.locals(tasks=LoopTasks)
 cpdef LoopTasks require_tasks()
 cpdef checkpoint()
-cdef raise_shield(Node node)
-cdef lower_shield(Node node)
+cpdef raise_shield(Node node)
+cpdef lower_shield(Node node)
 
-@cython.final
 cdef class _Alarm(Deadline):
     cdef object future
     cpdef run(self)
+
+@cython.locals(alarm=_Alarm)
+cdef _Alarm _set_alarm(LoopTasks tasks, double delay)
 
 @cython.locals(node=Node, deadline=double)
 cpdef double current_effective_deadline() except? -1

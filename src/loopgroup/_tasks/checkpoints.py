@@ -74,12 +74,17 @@ def sleep(delay: float) -> Awaitable[None]:
     return checkpoint() if delay <= 0 else _sleep(delay)
 
 
-async def _sleep(delay: float) -> None:
-    tasks = require_tasks()
+def _set_alarm(tasks: LoopTasks, delay: float) -> _Alarm:
     alarm = _Alarm.__new__(_Alarm)
     alarm.future, alarm.place = Future(), -1
     if delay != inf:
         tasks.deadlines.add(alarm, tasks.callbacks.now() + delay)
+    return alarm
+
+
+async def _sleep(delay: float) -> None:
+    tasks = require_tasks()
+    alarm = _set_alarm(tasks, delay)
     try:
         await alarm.future
     finally:

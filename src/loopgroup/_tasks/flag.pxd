@@ -8,7 +8,6 @@ cdef class Flag:
     cdef bint _is_set
     cdef ParkingLot _line
 
-@cython.final
 cdef class _FlagTicket(Ticket):
     cdef ParkingLot line
     cpdef give_up(self)

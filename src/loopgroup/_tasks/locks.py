@@ -8,8 +8,9 @@ what a backend has returned, and `anyio.Lock`'s adapter does not.
 from __future__ import annotations
 
 import math
-from types import TracebackType
-from typing import Any, Self
+from collections.abc import Iterable
+from types import FrameType, TracebackType
+from typing import Self
 
 import anyio
 
@@ -218,6 +219,12 @@ class CapacityLimiter(anyio.CapacityLimiter):
         )
 
 
-def borrowers_of(primitive: Any) -> list[object]:
-    """Who holds it, if it is a lock or a limiter. From any thread."""
-    return primitive._permits.borrowers() if isinstance(primitive, Lock | CapacityLimiter) else []
+def holders_awaited_in(frames: Iterable[FrameType], task: object) -> list[object]:
+    """Who holds the lock or limiter that `task`, whose frames these are, is waiting for."""
+    for frame in frames:
+        if frame.f_globals is globals():
+            awaited = frame.f_locals.get("self")
+            if isinstance(awaited, Lock | CapacityLimiter):
+                holders = awaited._permits.borrowers()
+                return [] if any(holder is task for holder in holders) else holders
+    return []

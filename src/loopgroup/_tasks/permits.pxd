@@ -31,7 +31,6 @@ cdef class Permits:
     @cython.locals(ticket=_PermitTicket)
     cdef _PermitTicket _join_line(self, borrower)
 
-@cython.final
 cdef class _PermitTicket(Ticket):
     cdef Permits permits
     cdef object borrower

@@ -41,7 +41,6 @@ cdef class Scope(Node):
 @cython.locals(scope=Scope)
 cpdef Scope new_scope(double deadline=*, bint shield=*)
 
-@cython.final
 cdef class _Expiry(Deadline):
     cdef Scope scope
     cpdef run(self)

@@ -40,8 +40,8 @@ class TaskGroup(anyio.abc.TaskGroup):
             self._children = Children(tasks, self.cancel_scope)
         else:
             self._twin = anyio.create_task_group()
+            await self._twin.__aenter__()  # Trio's has no scope until then.
             self.cancel_scope.forward_to(self._twin.cancel_scope)
-            await self._twin.__aenter__()
         return self
 
     async def __aexit__(

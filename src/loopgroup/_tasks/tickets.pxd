@@ -13,4 +13,4 @@ cdef class Ticket(Waiter):
     cpdef give_up(self)
 
 @cython.locals(tasks=LoopTasks)
-cdef unsigned long waking_thread() except? 0
+cpdef unsigned long waking_thread() except? 0

@@ -20,8 +20,8 @@ cdef class LoopTasks:
     cdef readonly set tickets
 
 cpdef LoopTasks running_tasks()
-cdef Node current_node(LoopTasks tasks)
-cdef Node node_of(LoopTasks tasks, task)
+cpdef Node current_node(LoopTasks tasks)
+cpdef Node node_of(LoopTasks tasks, task)
 
 cdef class Node:
     cdef object task
@@ -44,7 +44,6 @@ cdef class Node:
     cdef hand_branches_up(self)
     cdef _leave_parent(self)
 
-@cython.final
 cdef class Cancellation(Runnable):
     cdef LoopTasks _tasks
     cdef dict _due, _backoffs
@@ -52,7 +51,7 @@ cdef class Cancellation(Runnable):
     cdef long long _passes
     cdef object message, host
     cdef Py_ssize_t requests
-    cdef include(self, task)
+    cdef add_task(self, task)
     cdef deliver_soon(self)
     cpdef look_at(self, task)
     @cython.locals(tasks=LoopTasks, due=dict, node=Node, applies=bint)
@@ -62,4 +61,4 @@ cdef class Cancellation(Runnable):
     cdef _backoff_of(self, task)
 
 @cython.locals(cancellation=Cancellation)
-cdef Cancellation new_cancellation(LoopTasks tasks, host, message)
+cpdef Cancellation new_cancellation(LoopTasks tasks, host, message)

@@ -106,7 +106,7 @@ class Node:
                     chains.extend(node.branches)
                 if node.inner is None:
                     if cancellation is not None:
-                        cancellation.include(node.task)
+                        cancellation.add_task(node.task)
                     break
                 node = node.inner
         if cancellation is not None:
@@ -178,7 +178,7 @@ class Cancellation(Runnable):
     host: Any  # The task that entered the scope, until it leaves.
     requests: int  # Calls of host.cancel().
 
-    def include(self, task: Any) -> None:
+    def add_task(self, task: Any) -> None:
         self._due[task] = None
 
     def deliver_soon(self) -> None:
@@ -186,7 +186,7 @@ class Cancellation(Runnable):
             self.run()
 
     def look_at(self, task: Any) -> None:
-        self.include(task)
+        self.add_task(task)
         self.deliver_soon()
 
     def run(self) -> None:

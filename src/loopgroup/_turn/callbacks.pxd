@@ -78,6 +78,8 @@ cdef class TimerHeap:
     cdef note_cancelled(self)
     cdef clear(self)
     cpdef pop_due(self, double now, list due)
+    cdef pop_before(self, double when, long long rank, list due)
+    cdef _pop_first(self, list due)
     cpdef double next_deadline(self) except? -1
 
 cdef TimerHandle _timer_of(tuple entry)

@@ -205,10 +205,18 @@ class TimerHeap:
 
     def pop_due(self, now: float, due: list[Any]) -> None:
         while self.next_deadline() <= now and self._entries:
-            timer = _timer_of(heappop(self._entries))
-            timer.stage = _DUE
-            self.live -= 1
-            due.append(timer)
+            self._pop_first(due)
+
+    def pop_before(self, when: float, rank: int, due: list[Any]) -> None:
+        """Those that would come ahead of a timer with this deadline and rank."""
+        while self.next_deadline() <= when and self._entries[0][:2] < (when, rank):
+            self._pop_first(due)
+
+    def _pop_first(self, due: list[Any]) -> None:
+        timer = _timer_of(heappop(self._entries))
+        timer.stage = _DUE
+        self.live -= 1
+        due.append(timer)
 
     def next_deadline(self) -> float:
         entries = self._entries

@@ -6,11 +6,12 @@ cdef double inf
 
 cdef class Deadline(Runnable):
     cdef double when
-    cdef long long rank
+    cdef long long rank, timer_rank
     cdef Py_ssize_t place
 
 @cython.final
 cdef class Deadlines:
+    cdef TimerHeap _timers
     cdef list _heap
     cdef long long _next_rank
     cdef bint is_empty(self) except -1
@@ -19,7 +20,7 @@ cdef class Deadlines:
     @cython.locals(place=Py_ssize_t, last=Deadline)
     cdef discard(self, Deadline deadline)
     @cython.locals(first=Deadline)
-    cdef pop_due(self, double now, TimerHeap timers, list due)
+    cdef pop_due(self, double now, list due)
     cdef clear(self)
     @cython.locals(size=Py_ssize_t, child=Py_ssize_t)
     cdef _settle(self, Deadline deadline, Py_ssize_t place)

@@ -6,7 +6,7 @@ knows its place in the heap, so adding and removing one take a few comparisons o
 
 from __future__ import annotations
 
-from math import inf, nextafter
+from math import inf
 from typing import Any
 
 from .callbacks import Runnable, TimerHeap
@@ -15,19 +15,21 @@ from .callbacks import Runnable, TimerHeap
 class Deadline(Runnable):
     """When it is due, it leaves the heap and joins the turn's batch. Loop thread only."""
 
-    __slots__ = ("place", "rank", "when")
+    __slots__ = ("place", "rank", "timer_rank", "when")
 
     when: float
     rank: int
+    timer_rank: int  # What a timer would have had.
     place: int  # -1 once it has left the heap.
 
 
 class Deadlines:
     """A binary heap, by time and then by arrival. Loop thread only."""
 
-    __slots__ = ("_heap", "_next_rank")
+    __slots__ = ("_heap", "_next_rank", "_timers")
 
-    def __init__(self) -> None:
+    def __init__(self, timers: TimerHeap) -> None:
+        self._timers = timers
         self._heap: list[Deadline] = []
         self._next_rank = 0
 
@@ -39,6 +41,7 @@ class Deadlines:
 
     def add(self, deadline: Deadline, when: float) -> None:
         deadline.when, deadline.rank = when, self._next_rank
+        deadline.timer_rank = self._timers.next_rank
         self._next_rank += 1
         self._heap.append(deadline)
         self._settle(deadline, len(self._heap) - 1)
@@ -50,12 +53,11 @@ class Deadlines:
             if last is not deadline:
                 self._settle(last, place)
 
-    def pop_due(self, now: float, timers: TimerHeap, due: list[Any]) -> None:
-        """Add those that are due to `due`, each after the timers that were due before it."""
+    def pop_due(self, now: float, due: list[Any]) -> None:
+        """Add those that are due to `due`, in one order with the timers."""
         while self._heap and self._at(0).when <= now:
             first = self._at(0)
-            if timers.live:
-                timers.pop_due(nextafter(first.when, -inf), due)
+            self._timers.pop_before(first.when, first.timer_rank, due)
             self.discard(first)
             due.append(first)
 

@@ -74,7 +74,7 @@ class Turn:
         # Loop thread only.
         self.select_strategy = None if select_strategy is wait_when_idle else select_strategy
         self.convoy = ConvoyGuard()
-        self.deadlines = Deadlines()
+        self.deadlines = Deadlines(self.callbacks.timers)
         self.host: Host | None = None  # Of any task that is running here, where that is known.
         self.connections: set[Any] = set()
         self.on_connection_gone: Callable[[], None] | None = None
@@ -122,7 +122,7 @@ class Turn:
         self._waited += self._select()
         if callbacks.timers.live or not self.deadlines.is_empty():
             now = self.read_clock()
-            self.deadlines.pop_due(now, callbacks.timers, callbacks.ready)
+            self.deadlines.pop_due(now, callbacks.ready)
             callbacks.timers.pop_due(now, callbacks.ready)
         self.run_batch()
         if not self.jobs.is_empty():

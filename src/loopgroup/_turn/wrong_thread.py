@@ -18,10 +18,10 @@ from .._errors import WrongThreadError, logger
 from .._locks import Lock
 
 SHARING_REMEDY = (
-    "Give each loop its own (loopgroup.LoopLocal, group.open_per_loop), hand the call over "
-    "(loop.run, group.run_on_host), or share something made for it: "
-    "loopgroup.create_memory_object_stream, loopgroup.Broadcast, or aiologic's locks, events "
-    "and limiters (pip install 'loopgroup[sync]')."
+    "Share something made for it: loopgroup.Lock, Event, Semaphore, CapacityLimiter, "
+    "create_memory_object_stream or Broadcast, or aiologic's (pip install 'loopgroup[sync]'). "
+    "Or give each loop its own (loopgroup.LoopLocal, group.open_per_loop), or hand the call over "
+    "(loop.run, group.run_on_host)."
 )
 
 _VARIABLE = "LOOPGROUP_WRONG_THREAD"
