@@ -165,7 +165,32 @@ async def broadcasts(group, intruder):
         assert heard == [other.receive_nowait(), other.receive_nowait()]
 
 
+async def semaphores(group, intruder):
+    semaphore = loopgroup.Semaphore(1)
+    with intruder.may(semaphore.release):
+        async with anyio.create_task_group() as tasks:
+            await semaphore.acquire()
+            tasks.start_soon(semaphore.acquire)
+            await anyio.wait_all_tasks_blocked()
+            semaphore.release()
+            tasks.start_soon(when_all_wait, intruder)
+            await semaphore.acquire()
+    assert semaphore.statistics().tasks_waiting == 0
+    assert semaphore.value == 0 or intruder.kind == "ctrl-c"
+
+
+async def events(group, intruder):
+    event = loopgroup.Event()
+    waiting = group.submit(event.wait)
+    with intruder.may(event.set):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(when_all_wait, intruder)
+            await event.wait()
+    await waiting
+
+
 PROGRAMS = [stream_calls, closing_a_stream, channel_calls, jobs, memory_streams, broadcasts]
+PROGRAMS += [semaphores, events]
 
 
 async def attempt(program, intruder):

@@ -10,4 +10,4 @@ cdef class BackendTable(dict):
 
 @cython.final
 cdef class OnOurLoops:
-    cdef object _ours, _stock
+    cdef object _ours, _stock  # Set once.

@@ -39,6 +39,7 @@ cdef class Waiter:
     cdef Waiter ahead, behind  # Holding its lot's lock.
     cdef int place
     cdef readonly bint woken
+    cdef prepare(self, Host host)
     cpdef wait(self)
     cpdef wake_from(self, unsigned long loop_thread_id)
     cpdef resume(self)

@@ -177,7 +177,10 @@ class Waiter:
     place: int
 
     def __init__(self) -> None:
-        self._host = current_host()
+        self.prepare(None)
+
+    def prepare(self, host: Host | None) -> None:
+        self._host = current_host() if host is None else host
         # The waiting task's thread only.
         self._parked: Any = None
         self.woken = False
@@ -232,8 +235,7 @@ class Waiter:
 def new_waiter(host: Host | None) -> Waiter:
     """Waiter(), with no Python call. `host` is the calling task's, if that is known already."""
     waiter = Waiter.__new__(Waiter)
-    waiter._host = current_host() if host is None else host
-    waiter._parked, waiter.woken = None, False
+    waiter.prepare(host)
     return waiter
 
 

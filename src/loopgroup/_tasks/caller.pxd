@@ -5,12 +5,12 @@ from .tree cimport LoopTasks, Node, current_node, new_cancellation
 
 @cython.final
 cdef class Caller:
-    cdef LoopTasks _tasks
-    cdef Node _node
-    cdef readonly object loop
+    cdef LoopTasks _tasks  # Set once.
+    cdef Node _node  # Set once.
+    cdef readonly object loop  # Set once.
     cpdef raise_if_cancelled(self)
 
 @cython.final
 cdef class _Adoption(Node):
-    cdef LoopTasks _tasks
-    cdef Node _scope
+    cdef LoopTasks _tasks  # Set once.
+    cdef Node _scope  # Set once.

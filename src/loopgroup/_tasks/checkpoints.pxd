@@ -10,11 +10,25 @@ cdef double inf
 @cython.locals(tasks=LoopTasks)
 cpdef LoopTasks require_tasks()
 cpdef checkpoint()
-cpdef raise_shield(Node node)
-cpdef lower_shield(Node node)
+
+cdef class _NoWait:
+    pass
+
+@cython.locals(node=Node)
+cpdef checkpoint_if_cancelled()
+
+cdef class ShieldedYield:
+    cdef Node node  # Set once.
+    cdef bint has_yielded
+    cdef undo(self)
+    @cython.locals(node=Node)
+    cdef _lower_shield(self)
+
+@cython.locals(shielded=ShieldedYield)
+cpdef cancel_shielded_checkpoint()
 
 cdef class _Alarm(Deadline):
-    cdef object future
+    cdef object future  # Set once.
     cpdef run(self)
 
 @cython.locals(alarm=_Alarm)

@@ -1,7 +1,7 @@
 """Checkpoints, sleep and time, for a task on a loop that has our backend.
 
-Compiled, these coroutines are Cython's, which `python -m asyncio ps` cannot read as a task's
-own. They are safe because anyio's public functions await them in coroutines of Python's.
+What these return must not become a task's own coroutine: `python -m asyncio ps` can read only
+Python's. anyio's public functions await them in coroutines of their own.
 """
 
 from __future__ import annotations
@@ -32,32 +32,73 @@ def checkpoint() -> Awaitable[None]:
     return checkpoint_under(False)
 
 
-async def checkpoint_if_cancelled() -> None:
+class _NoWait:
+    def __await__(self) -> Any:
+        return iter(())
+
+
+NO_WAIT = _NoWait()
+
+
+def checkpoint_if_cancelled() -> Awaitable[None]:
     node = current_node(require_tasks())
-    while node is not None and node.is_cancelled:
+    return _await_cancellation() if node is not None and node.is_cancelled else NO_WAIT
+
+
+async def _await_cancellation() -> None:
+    node = current_node(require_tasks())
+    while node is not None and node.is_cancelled:  # A shield may go up meanwhile.
         await checkpoint()
 
 
-async def cancel_shielded_checkpoint() -> None:
-    node = current_node(require_tasks())
-    raise_shield(node)
-    try:
-        await checkpoint()
-    finally:
-        lower_shield(node)
+class ShieldedYield:
+    """One yield that only Task.cancel() can interrupt. It is cheaper than a scope."""
+
+    __slots__ = ("has_yielded", "node")
+
+    node: Node | None  # The task's innermost.
+    has_yielded: bool
+
+    def __await__(self) -> Any:
+        return self
+
+    def __iter__(self) -> Any:
+        return self
+
+    def __next__(self) -> None:
+        if self.has_yielded:
+            self._lower_shield()
+            raise StopIteration
+        self.has_yielded = True
+        if self.node is not None:
+            self.node.is_yielding = True
+
+    def throw(self, error: Any, *_older_form: object) -> None:
+        self.close()
+        try:
+            raise error
+        finally:
+            error = None  # Its traceback has this frame.
+
+    def close(self) -> None:
+        self._lower_shield()
+        self.undo()
+
+    def undo(self) -> None:
+        """Called if it is interrupted."""
+
+    def _lower_shield(self) -> None:
+        node = self.node
+        if node is not None:
+            node.is_yielding = False
+            if node.cancellation is not None:
+                node.cancellation.look_at(node.task)
 
 
-def raise_shield(node: Node | None) -> None:
-    """For one yield of the task whose innermost node this is. It is cheaper than a scope."""
-    if node is not None:
-        node.is_yielding = True
-
-
-def lower_shield(node: Node | None) -> None:
-    if node is not None:
-        node.is_yielding = False
-        if node.cancellation is not None:
-            node.cancellation.look_at(node.task)
+def cancel_shielded_checkpoint() -> Awaitable[None]:
+    shielded = ShieldedYield.__new__(ShieldedYield)
+    shielded.node, shielded.has_yielded = current_node(require_tasks()), False
+    return shielded
 
 
 class _Alarm(Deadline):

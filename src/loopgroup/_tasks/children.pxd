@@ -8,11 +8,11 @@ cdef object end_unstarted, handle_coroutine, new_task_handle
 
 @cython.final
 cdef class Children:
-    cdef readonly LoopTasks tasks
-    cdef Scope _scope
+    cdef readonly LoopTasks tasks  # Set once.
+    cdef Scope _scope  # Set once.
     cdef Py_ssize_t _count
-    cdef object _all_ended
-    cdef public list errors
+    cdef object _all_ended  # Loop thread only.
+    cdef public list errors  # Loop thread only.
     cpdef bint is_open(self) except -1
     @cython.locals(child=Child)
     cpdef spawn(self, coroutine, name)
@@ -21,8 +21,8 @@ cdef class Children:
 
 @cython.final
 cdef class Child(Node):
-    cdef Children _children
-    cdef object _started, handle
+    cdef Children _children  # Set once.
+    cdef object _started, handle  # Loop thread only.
     cdef prepare(self, Children children, started)
     @cython.locals(children=Children, tasks=LoopTasks)
     cdef launch(self, Node parent, parent_task)

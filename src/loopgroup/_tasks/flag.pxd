@@ -1,15 +1,15 @@
 cimport cython
 
 from .._bridge.parking_lot cimport ParkingLot
-from .._bridge.waiter cimport Waiter, checkpoint, wake_all
+from .._bridge.waiter cimport checkpoint
 from .tickets cimport Ticket, waking_thread
 
 cdef class Flag:
     cdef bint _is_set
-    cdef ParkingLot _line
+    cdef ParkingLot _line  # Set once.
 
 cdef class _FlagTicket(Ticket):
-    cdef ParkingLot line
+    cdef ParkingLot line  # Set once.
     cpdef give_up(self)
 
 @cython.locals(flag=Flag)

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from .._bridge.parking_lot import ParkingLot
-from .._bridge.waiter import checkpoint, wake_all
+from .._bridge.waiter import checkpoint
 from .._compat.anyio import unsafe_user_of_events
 from .tickets import Ticket, waking_thread
 
@@ -26,13 +26,12 @@ class Flag:
     def set(self) -> None:
         """Set the flag, and wake every task that waits. From any thread."""
         self._is_set = True
-        waiters = self._line.pop_all()
-        if len(waiters) == 1:
-            waiters[0].wake_from(waking_thread())
-        elif waiters:
-            wake_all(waiters, waking_thread())
-        if waiters:
-            _check_sharing(waiters[0])  # type: ignore[arg-type]
+        first = self._line.pop()
+        if first is not None:
+            thread = waking_thread()
+            first.wake_from(thread)
+            self._line.unpark_all(thread)
+            _check_sharing(first)  # type: ignore[arg-type]
 
     def is_set(self) -> bool:
         """Whether `set()` has been called."""

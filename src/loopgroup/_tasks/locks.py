@@ -7,8 +7,9 @@ what a backend has returned, and `anyio.Lock`'s adapter does not.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FrameType, TracebackType
 from typing import Self
 
@@ -18,6 +19,8 @@ from .._interrupts import protected
 from .flag import Flag, count_waiting, new_flag, wait_until_set
 from .info import describe
 from .permits import CALLER, Permits
+
+_NOT_HOLDING = "The current task is not holding this lock"
 
 
 class Event(Flag, anyio.Event):  # type: ignore[misc]
@@ -37,8 +40,7 @@ class Event(Flag, anyio.Event):  # type: ignore[misc]
         return anyio.EventStatistics(count_waiting(self))
 
 
-def new_event() -> Event:
-    return new_flag(Event)  # type: ignore[no-any-return]
+new_event: Callable[[], Event] = functools.partial(new_flag, Event)
 
 
 class Lock(anyio.Lock):
@@ -64,7 +66,8 @@ class Lock(anyio.Lock):
         exc_val: BaseException | None,
         exc_tb: TracebackType | None,
     ) -> None:
-        self.release()
+        if not self._permits.give_back(CALLER):
+            raise RuntimeError(_NOT_HOLDING)
 
     @protected
     async def acquire(self) -> None:
@@ -78,7 +81,7 @@ class Lock(anyio.Lock):
     def release(self) -> None:
         """Only the task that holds the lock may release it."""
         if not self._permits.give_back(CALLER):
-            raise RuntimeError("The current task is not holding this lock")
+            raise RuntimeError(_NOT_HOLDING)
 
     def locked(self) -> bool:
         return self._permits.count_taken() > 0

@@ -1,30 +1,33 @@
 cimport cython
 
 from .._bridge.parking_lot cimport ParkingLot
-from .checkpoints cimport checkpoint, lower_shield, raise_shield
+from .checkpoints cimport ShieldedYield
 from .tickets cimport Ticket, waking_thread
 from .tree cimport LoopTasks, Node, node_of, running_tasks
 
 cdef object current_task
 
 cdef class _PermitTicket
+cdef class _YieldWithPermit
 
 @cython.final
 cdef class Permits:
     cdef cython.pymutex _mutex
     cdef bint _yields
-    cdef object _already_held
+    cdef object _already_held  # Set once.
     cdef long long _least_taken, _total, _taken
-    cdef ParkingLot _line
-    cdef dict _claims
+    cdef ParkingLot _line  # Set once.
+    cdef dict _claims  # Set once.
     @cython.locals(size=cython.longlong)
     cpdef resize(self, total)
+    @cython.locals(tasks=LoopTasks, node=Node, taken=_YieldWithPermit)
+    cpdef take(self, borrower)
     cpdef bint try_take(self, borrower) except -1
     cpdef bint give_back(self, borrower) except -1
     @cython.locals(tasks=LoopTasks)
     cdef _resolve(self, borrower)
     cdef bint _is_free(self) except -1
-    @cython.locals(ticket=_PermitTicket)
+    @cython.locals(ticket=_PermitTicket, is_last=bint)
     cdef bint _serve(self, int returned, bint is_bounded) except -1
     @cython.locals(was_granted=bint)
     cdef int _revoke(self, _PermitTicket ticket) except -1
@@ -32,10 +35,15 @@ cdef class Permits:
     cdef _PermitTicket _join_line(self, borrower)
 
 cdef class _PermitTicket(Ticket):
-    cdef Permits permits
-    cdef object borrower
+    cdef Permits permits  # Set once.
+    cdef object borrower  # Set once.
     cdef bint is_granted
     @cython.locals(permits=Permits, returned=int, claims=dict)
     cpdef give_up(self)
+
+cdef class _YieldWithPermit(ShieldedYield):
+    cdef Permits permits  # Set once.
+    cdef object borrower  # Set once.
+    cdef undo(self)
 
 cdef bint _is_held(_PermitTicket claim) except -1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from asyncio import current_task
+from collections.abc import Awaitable
 from typing import Any
 
 from anyio import WouldBlock, lowlevel
@@ -10,7 +11,7 @@ from anyio import WouldBlock, lowlevel
 from .._bridge.parking_lot import ParkingLot
 from .._bridge.waiter import running_task
 from .._locks import Lock, is_interpreted
-from .checkpoints import checkpoint, lower_shield, raise_shield
+from .checkpoints import NO_WAIT, ShieldedYield
 from .tickets import Ticket, waking_thread
 from .tree import node_of, running_tasks
 
@@ -76,18 +77,39 @@ class Permits:
             self._total = size
         self._serve(0, False)
 
-    async def take(self, borrower: object) -> None:
-        """A checkpoint under any backend, which takes nothing if it raises."""
+    def take(self, borrower: object) -> Awaitable[None]:
+        """A checkpoint under any backend, which takes nothing if it raises. Await it at once."""
         tasks = running_tasks()
         task = None if tasks is None else current_task(tasks.loop)
+        if task is None:
+            return self._take_by_public_calls(self._resolve(borrower))
+        if borrower is CALLER:
+            borrower = task
         node = node_of(tasks, task)
-        borrower = self._resolve(borrower) if task is None or borrower is not CALLER else task
+        if node is not None and node.is_cancelled:
+            return self._take_by_public_calls(borrower)
+        if not self.try_take(borrower):
+            return self._wait(borrower)
+        if not self._yields:
+            return NO_WAIT
+        taken = _YieldWithPermit.__new__(_YieldWithPermit)
+        taken.node, taken.has_yielded, taken.permits, taken.borrower = node, False, self, borrower
+        return taken
+
+    async def _take_by_public_calls(self, borrower: object) -> None:
         if self._taken < self._total:  # Otherwise the wait is the checkpoint.
-            if task is None:
-                await lowlevel.checkpoint_if_cancelled()
-            while node is not None and node.is_cancelled:
-                await checkpoint()
-        while not self.try_take(borrower):
+            await lowlevel.checkpoint_if_cancelled()
+        if not self.try_take(borrower):
+            await self._wait(borrower)
+        elif self._yields:
+            try:
+                await lowlevel.cancel_shielded_checkpoint()
+            except BaseException:
+                self.give_back(borrower)
+                raise
+
+    async def _wait(self, borrower: object) -> None:
+        while True:
             ticket = self._join_line(borrower)
             try:
                 await ticket.wait()
@@ -98,17 +120,7 @@ class Permits:
                 ticket.end()
             if ticket.is_granted:
                 return
-            ticket.give_up()
-        if not self._yields:
-            return
-        raise_shield(node)
-        try:
-            await (lowlevel.cancel_shielded_checkpoint() if task is None else checkpoint())
-        except BaseException:
-            self.give_back(borrower)
-            raise
-        finally:
-            lower_shield(node)
+            ticket.give_up()  # A signal handler took it for cancelled: see _serve().
 
     def take_nowait(self, borrower: object) -> None:
         if not self.try_take(self._resolve(borrower)):
@@ -160,18 +172,21 @@ class Permits:
                     return True
                 self._taken += 1
                 ticket.is_granted = True
+                is_last = self._taken >= self._total
             returned, is_bounded = 0, False
             if ticket.is_known_cancelled():
                 returned = self._revoke(ticket)
                 ticket.wake()  # In case this is a signal handler, and its wait has yet to begin.
             else:
                 ticket.wake_from(waking_thread())
+                if is_last:
+                    return True
 
     def _revoke(self, ticket: _PermitTicket) -> int:
         """Take it out of line, and return how many permits it had been handed."""
-        with self._mutex:
+        self._line.leave(ticket)
+        with self._mutex:  # If _serve() had it first, this waits until it has been granted.
             was_granted, ticket.is_granted = ticket.is_granted, False
-            self._line.leave(ticket)
         return 1 if was_granted else 0
 
     def _join_line(self, borrower: object) -> _PermitTicket:
@@ -204,6 +219,16 @@ class _PermitTicket(Ticket):
             claims.pop(self.borrower, None)
         if returned:
             permits._serve(returned, False)
+
+
+class _YieldWithPermit(ShieldedYield):
+    __slots__ = ("borrower", "permits")
+
+    permits: Permits
+    borrower: object
+
+    def undo(self) -> None:
+        self.permits.give_back(self.borrower)
 
 
 def _is_held(claim: _PermitTicket | None) -> bool:

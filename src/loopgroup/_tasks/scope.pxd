@@ -13,9 +13,9 @@ cdef class _Expiry
 cdef class Scope(Node):
     cdef cython.pymutex _mutex
     cdef bint _cancel_called, _caught
-    cdef object _message, _twin
-    cdef LoopTasks _tasks
-    cdef _Expiry _expiry
+    cdef object _message, _twin  # Holding _mutex.
+    cdef LoopTasks _tasks  # Holding _mutex.
+    cdef _Expiry _expiry  # Loop thread only.
     cdef Py_ssize_t _cancelling_at_entry
     cdef _prepare(self, double deadline, bint shield)
     @cython.locals(tasks=LoopTasks, parent=Node)
@@ -42,7 +42,7 @@ cdef class Scope(Node):
 cpdef Scope new_scope(double deadline=*, bint shield=*)
 
 cdef class _Expiry(Deadline):
-    cdef Scope scope
+    cdef Scope scope  # Loop thread only.
     cpdef run(self)
 
 cpdef bint comes_from_scope(error) except -1

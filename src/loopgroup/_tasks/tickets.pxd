@@ -6,8 +6,8 @@ from .tree cimport LoopTasks, running_tasks
 cdef object get_ident
 
 cdef class Ticket(Waiter):
-    cdef LoopTasks tasks
-    cdef set _registry
+    cdef LoopTasks tasks  # Set once.
+    cdef set _registry  # Set once.
     cdef begin(self)
     cdef end(self)
     cpdef give_up(self)

@@ -23,7 +23,7 @@ class Ticket(Waiter):
     _registry: set[Ticket] | None
 
     def begin(self) -> None:
-        Waiter.__init__(self)
+        self.prepare(None)
         self.tasks = running_tasks()
         if self.tasks is not None:
             self._registry = self.tasks.tickets

@@ -13,22 +13,22 @@ cdef class Cancellation
 
 @cython.final
 cdef class LoopTasks:
-    cdef readonly object loop, context
-    cdef readonly Callbacks callbacks
-    cdef Deadlines deadlines
-    cdef dict innermost
-    cdef readonly set tickets
+    cdef readonly object loop, context  # Set once.
+    cdef readonly Callbacks callbacks  # Set once.
+    cdef Deadlines deadlines  # Set once.
+    cdef dict innermost  # Set once.
+    cdef readonly set tickets  # Set once.
 
 cpdef LoopTasks running_tasks()
 cpdef Node current_node(LoopTasks tasks)
 cpdef Node node_of(LoopTasks tasks, task)
 
 cdef class Node:
-    cdef object task
-    cdef Node parent, inner
-    cdef dict branches
-    cdef Cancellation own, cancellation
-    cdef size_t parent_id
+    cdef object task  # Loop thread only.
+    cdef Node parent, inner  # Loop thread only.
+    cdef dict branches  # Loop thread only.
+    cdef Cancellation own, cancellation  # Loop thread only.
+    cdef unsigned long parent_id
     cdef bint is_cancelled, is_shield, is_yielding
     cdef double expires
     cdef Py_ssize_t requests
@@ -45,11 +45,11 @@ cdef class Node:
     cdef _leave_parent(self)
 
 cdef class Cancellation(Runnable):
-    cdef LoopTasks _tasks
-    cdef dict _due, _backoffs
+    cdef LoopTasks _tasks  # Set once.
+    cdef dict _due, _backoffs  # Loop thread only.
     cdef bint _is_queued
     cdef long long _passes
-    cdef object message, host
+    cdef object message, host  # Loop thread only.
     cdef Py_ssize_t requests
     cdef add_task(self, task)
     cdef deliver_soon(self)

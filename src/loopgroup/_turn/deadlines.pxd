@@ -11,8 +11,8 @@ cdef class Deadline(Runnable):
 
 @cython.final
 cdef class Deadlines:
-    cdef TimerHeap _timers
-    cdef list _heap
+    cdef TimerHeap _timers  # Set once.
+    cdef list _heap  # Loop thread only.
     cdef long long _next_rank
     cdef bint is_empty(self) except -1
     cdef double earliest(self) except? -1
