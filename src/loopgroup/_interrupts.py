@@ -67,8 +67,7 @@ def protected(fn: F) -> F:
     checkpoint. asyncio.Runner does the same for all code.
     """
     if inspect.iscoroutinefunction(fn) or inspect.isasyncgenfunction(fn):
-        enable_ki_protection(fn)
-        return fn
+        return enable_ki_protection(fn)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if not on_main_thread() or _main.is_deferring:

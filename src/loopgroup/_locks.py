@@ -3,9 +3,10 @@
 import _thread
 import os
 import sys
+from collections.abc import Callable
 from types import FunctionType
 
-from ._compat.threading import renew_after_fork
+from ._compat.threading import is_held_here, renew_after_fork
 
 
 class Lock(_thread.RLock):  # type: ignore[misc]
@@ -30,6 +31,33 @@ class Lock(_thread.RLock):  # type: ignore[misc]
     def renew(self) -> None:
         """In a forked child, where the thread that may have held it is gone."""
         renew_after_fork(self)
+
+
+class DeferringLock(Lock):  # type: ignore[misc]
+    """For an interpreted module, in place of a C mutex, under which no Python code could run.
+
+    A signal handler or a finalizer that finds it held leaves its call for the end of the block.
+    """
+
+    __slots__ = ("_deferred",)
+
+    def __init__(self) -> None:
+        self._deferred: list[Callable[[], object]] = []  # Holding the lock.
+
+    def defers(self, fn: Callable[..., object], *args: object) -> bool:
+        """False if the caller has interrupted nothing, and can make the call itself."""
+        if is_held_here(self):
+            self._deferred.append(lambda: fn(*args))
+            return True
+        return False
+
+    def __exit__(self, *ending: object) -> None:
+        self.release()
+        while self._deferred and not is_held_here(self):
+            with self:
+                due, self._deferred = self._deferred, []
+            for call in due:
+                call()
 
 
 def is_interpreted(function: object) -> bool:

@@ -6,9 +6,11 @@ Use this module in trio's place: `from .. import _trio as trio`.
 import importlib
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ._locks import global_lock
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _lock = global_lock()
 # Any thread, holding _lock. None once trio is in use.
@@ -21,12 +23,14 @@ def exception_types(*names: str) -> tuple[type[BaseException], ...]:
     return tuple([getattr(module, name) for name in names if hasattr(module, name)])
 
 
-def enable_ki_protection(fn: Callable[..., Any]) -> None:
+def enable_ki_protection(fn: F) -> F:
     """trio's own, which marks the function's code, and so can wait until trio is in use."""
     with _lock:
         if _to_protect is not None:
-            return _to_protect.append(fn)
+            _to_protect.append(fn)
+            return fn
     sys.modules["trio"].lowlevel.enable_ki_protection(fn)
+    return fn
 
 
 def _import() -> Any:

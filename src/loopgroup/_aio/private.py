@@ -93,11 +93,15 @@ class AsyncioLoop(TransportLoop):
         turn.jobs.report = self.call_exception_handler
         turn.debug_runner = self._run_timed
         try:
-            self.choose_backend()
             super().__init__(_SelectorStandIn(turn.poller), _ReadyStandIn(self), turn.run_some)
         except BaseException:
             self.mark_closed()
             turn.close()
+            raise
+        try:
+            self.choose_backend()
+        except BaseException:
+            self.close()
             raise
         # The self-pipe is left to carry signals. Until one is wanted it is not watched, so
         # that a loop with no sockets has nothing to poll for.

@@ -3,6 +3,7 @@ cimport cython
 from .waiter cimport Host, ThreadWaiter, Waiter, new_waiter, wake_all
 
 cdef int _GONE, _IN_LINE, _CHOSEN
+cdef bint _IS_INTERPRETED
 
 @cython.final
 cdef class ParkingLot:

@@ -27,9 +27,9 @@ class ParkingLot:
 
     _lock: Lock
 
-    def __init__(self) -> None:
+    def __init__(self, lock: Lock | None = None) -> None:
         if _IS_INTERPRETED:  # Compiled, it is a C mutex, which needs no making and is quicker.
-            setattr(self, "_lock", Lock())  # noqa: B010
+            setattr(self, "_lock", lock or Lock())  # noqa: B010
         # Any thread, holding _lock. Linked through the waiters, so an empty lot is tiny.
         self._first: Waiter | None = None
         self._last: Waiter | None = None

@@ -41,6 +41,8 @@ cdef class Waiter:
     cdef readonly bint woken
     cdef prepare(self, Host host)
     cpdef wait(self)
+    cdef bint is_parked_on(self, unsigned long thread_id) noexcept
+    cpdef bint is_known_cancelled(self) except -1
     cpdef wake_from(self, unsigned long loop_thread_id)
     cpdef resume(self)
 

@@ -195,6 +195,9 @@ class Waiter:
         self._parked = future
         return future
 
+    def is_parked_on(self, thread_id: int) -> bool:
+        return thread_id == self._host.thread_id and self._parked is not None
+
     def is_known_cancelled(self) -> bool:
         """Whether its wait is over, though its task has yet to run. Only its thread can tell."""
         if self._host.thread_id != get_ident():

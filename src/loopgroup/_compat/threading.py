@@ -12,3 +12,8 @@ if _reinit is None:
 def renew_after_fork(lock: _thread.RLock) -> None:
     if _reinit is not None:
         _reinit(lock)
+
+
+def is_held_here(lock: _thread.RLock) -> bool:
+    """Whether the calling thread holds this RLock. `threading.Condition` asks the same way."""
+    return bool(lock._is_owned())  # type: ignore[attr-defined]

@@ -4,7 +4,10 @@ from .._bridge.parking_lot cimport ParkingLot
 from .._bridge.waiter cimport checkpoint
 from .tickets cimport Ticket, waking_thread
 
+cdef bint _IS_INTERPRETED
+
 cdef class Flag:
+    cdef object _deferring  # Set once.
     cdef bint _is_set
     cdef ParkingLot _line  # Set once.
 

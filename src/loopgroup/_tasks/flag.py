@@ -8,7 +8,11 @@ from typing import Any
 from .._bridge.parking_lot import ParkingLot
 from .._bridge.waiter import checkpoint
 from .._compat.anyio import unsafe_user_of_events
+from .._locks import DeferringLock, is_interpreted
+from .._trio import enable_ki_protection
 from .tickets import Ticket, waking_thread
+
+_IS_INTERPRETED = is_interpreted(lambda: None)
 
 
 class Flag:
@@ -18,14 +22,17 @@ class Flag:
     the flag. The line's mutex orders the two, so one of them sees the other.
     """
 
-    __slots__ = ("_is_set", "_line")
+    __slots__ = ("_deferring", "_is_set", "_line")
 
+    _deferring: DeferringLock | None
     _is_set: bool
     _line: ParkingLot
 
     def set(self) -> None:
         """Set the flag, and wake every task that waits. From any thread."""
         self._is_set = True
+        if self._deferring is not None and self._deferring.defers(self.set):
+            return
         first = self._line.pop()
         if first is not None:
             thread = waking_thread()
@@ -36,6 +43,10 @@ class Flag:
     def is_set(self) -> bool:
         """Whether `set()` has been called."""
         return self._is_set
+
+
+if _IS_INTERPRETED:
+    enable_ki_protection(Flag.set)
 
 
 class _FlagTicket(Ticket):
@@ -49,7 +60,8 @@ class _FlagTicket(Ticket):
 
 def new_flag(cls: Any) -> Any:
     flag = Flag.__new__(cls)
-    flag._is_set, flag._line = False, ParkingLot()
+    flag._deferring = DeferringLock() if _IS_INTERPRETED else None
+    flag._is_set, flag._line = False, ParkingLot(flag._deferring)
     return flag
 
 

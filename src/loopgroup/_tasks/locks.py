@@ -3,6 +3,9 @@
 This is not compiled, so that `lock.acquire()` and the like are Python's own coroutines, which any
 tool can read as a task's. Each is built in `__new__`, because `anyio.Lock()` calls `__init__` on
 what a backend has returned, and `anyio.Lock`'s adapter does not.
+
+Nothing here is `protected`, which would cost more than the call itself: a signal's handler may
+run at any line, and trio saves a Ctrl-C for its next checkpoint.
 """
 
 from __future__ import annotations
@@ -15,7 +18,7 @@ from typing import Self
 
 import anyio
 
-from .._interrupts import protected
+from .._trio import enable_ki_protection
 from .flag import Flag, count_waiting, new_flag, wait_until_set
 from .info import describe
 from .permits import CALLER, Permits
@@ -31,7 +34,7 @@ class Event(Flag, anyio.Event):  # type: ignore[misc]
     def __new__(cls) -> Self:
         return new_flag(cls)  # type: ignore[no-any-return]
 
-    @protected
+    @enable_ki_protection
     async def wait(self) -> None:
         """Wait until it is set."""
         await wait_until_set(self)
@@ -55,11 +58,11 @@ class Lock(anyio.Lock):
         self._permits = Permits(1, not fast_acquire, "Attempted to acquire an already held Lock")
         return self
 
-    @protected
+    @enable_ki_protection
     async def __aenter__(self) -> None:
         await self._permits.take(CALLER)
 
-    @protected
+    @enable_ki_protection
     async def __aexit__(
         self,
         exc_type: type[BaseException] | None,
@@ -69,15 +72,17 @@ class Lock(anyio.Lock):
         if not self._permits.give_back(CALLER):
             raise RuntimeError(_NOT_HOLDING)
 
-    @protected
+    @enable_ki_protection
     async def acquire(self) -> None:
         """Wait for the lock. If this is cancelled, the task does not hold it."""
         await self._permits.take(CALLER)
 
+    @enable_ki_protection
     def acquire_nowait(self) -> None:
         """Take the lock, or raise `anyio.WouldBlock`."""
         self._permits.take_nowait(CALLER)
 
+    @enable_ki_protection
     def release(self) -> None:
         """Only the task that holds the lock may release it."""
         if not self._permits.give_back(CALLER):
@@ -111,15 +116,17 @@ class Semaphore(anyio.Semaphore):
         self._permits = Permits(initial_value, not fast_acquire, None, surplus)
         return self
 
-    @protected
+    @enable_ki_protection
     async def acquire(self) -> None:
         """Wait until the value is above zero, and take one from it."""
         await self._permits.take(None)
 
+    @enable_ki_protection
     def acquire_nowait(self) -> None:
         """Take one from the value, or raise `anyio.WouldBlock`."""
         self._permits.take_nowait(None)
 
+    @enable_ki_protection
     def release(self) -> None:
         """Add one to the value, or let the first waiting task go on."""
         if not self._permits.give_back(None):
@@ -153,11 +160,11 @@ class CapacityLimiter(anyio.CapacityLimiter):
         self.total_tokens = total_tokens
         return self
 
-    @protected
+    @enable_ki_protection
     async def __aenter__(self) -> None:
         await self._permits.take(CALLER)
 
-    @protected
+    @enable_ki_protection
     async def __aexit__(
         self,
         exc_type: type[BaseException] | None,
@@ -172,6 +179,7 @@ class CapacityLimiter(anyio.CapacityLimiter):
         return self._total_tokens
 
     @total_tokens.setter
+    @enable_ki_protection
     def total_tokens(self, value: float) -> None:
         if not isinstance(value, int) and not math.isinf(value):
             raise TypeError("total_tokens must be an int or math.inf")
@@ -188,25 +196,29 @@ class CapacityLimiter(anyio.CapacityLimiter):
     def available_tokens(self) -> float:
         return self._total_tokens - self._permits.count_taken()
 
-    @protected
+    @enable_ki_protection
     async def acquire(self) -> None:
         """Wait for a token for the calling task."""
         await self._permits.take(CALLER)
 
-    @protected
+    @enable_ki_protection
     async def acquire_on_behalf_of(self, borrower: object) -> None:
         """Wait for a token for `borrower`, which may be any hashable object."""
         await self._permits.take(borrower)
 
+    @enable_ki_protection
     def acquire_nowait(self) -> None:
         self._permits.take_nowait(CALLER)
 
+    @enable_ki_protection
     def acquire_on_behalf_of_nowait(self, borrower: object) -> None:
         self._permits.take_nowait(borrower)
 
+    @enable_ki_protection
     def release(self) -> None:
         self.release_on_behalf_of(CALLER)
 
+    @enable_ki_protection
     def release_on_behalf_of(self, borrower: object) -> None:
         """Give `borrower`'s token back. From any thread."""
         if not self._permits.give_back(borrower):

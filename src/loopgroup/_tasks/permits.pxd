@@ -14,7 +14,7 @@ cdef class _YieldWithPermit
 cdef class Permits:
     cdef cython.pymutex _mutex
     cdef bint _yields
-    cdef object _already_held  # Set once.
+    cdef object _already_held, _deferring  # Set once.
     cdef long long _least_taken, _total, _taken
     cdef ParkingLot _line  # Set once.
     cdef dict _claims  # Set once.
@@ -46,4 +46,5 @@ cdef class _YieldWithPermit(ShieldedYield):
     cdef object borrower  # Set once.
     cdef undo(self)
 
+cpdef _serve(Permits permits, int returned, bint is_bounded)
 cdef bint _is_held(_PermitTicket claim) except -1

@@ -10,7 +10,7 @@ from anyio import WouldBlock, lowlevel
 
 from .._bridge.parking_lot import ParkingLot
 from .._bridge.waiter import running_task
-from .._locks import Lock, is_interpreted
+from .._locks import DeferringLock, Lock, is_interpreted
 from .checkpoints import NO_WAIT, ShieldedYield
 from .tickets import Ticket, waking_thread
 from .tree import node_of, running_tasks
@@ -32,6 +32,7 @@ class Permits:
     __slots__ = (
         "_already_held",
         "_claims",
+        "_deferring",
         "_least_taken",
         "_line",
         "_mutex",
@@ -49,15 +50,16 @@ class Permits:
 
         Without, `surplus` more may be given back than were taken.
         """
+        self._deferring = DeferringLock() if _IS_INTERPRETED else None
         if _IS_INTERPRETED:  # Compiled, it is a C mutex.
-            setattr(self, "_mutex", Lock())  # noqa: B010
+            setattr(self, "_mutex", self._deferring)  # noqa: B010
         self._yields = yields
         self._already_held = already_held
         self._least_taken = -int(min(surplus, _MOST))
         # Any thread, holding _mutex. The numbers may be read without it, as a snapshot.
         self._total = int(min(total, _MOST))
         self._taken = 0
-        self._line = ParkingLot()
+        self._line = ParkingLot(self._deferring)
         # Any thread, one dict operation at a time. A borrower that had to wait has its ticket.
         self._claims: dict[object, _PermitTicket | None] | None = {} if already_held else None
 
@@ -160,6 +162,10 @@ class Permits:
 
     def _serve(self, returned: int, is_bounded: bool) -> bool:
         """Take `returned` permits back, and hand all that are free to those in line."""
+        if self._deferring is not None and self._deferring.defers(
+            _serve, self, returned, is_bounded
+        ):
+            return True
         while True:
             ticket: _PermitTicket | None = None  # The last is let go of outside the mutex.
             with self._mutex:
@@ -229,6 +235,10 @@ class _YieldWithPermit(ShieldedYield):
 
     def undo(self) -> None:
         self.permits.give_back(self.borrower)
+
+
+def _serve(permits: Permits, returned: int, is_bounded: bool) -> None:
+    permits._serve(returned, is_bounded)
 
 
 def _is_held(claim: _PermitTicket | None) -> bool:

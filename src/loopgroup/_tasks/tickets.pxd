@@ -10,6 +10,7 @@ cdef class Ticket(Waiter):
     cdef set _registry  # Set once.
     cdef begin(self)
     cdef end(self)
+    cpdef wake_from(self, unsigned long loop_thread_id)
     cpdef give_up(self)
 
 @cython.locals(tasks=LoopTasks)

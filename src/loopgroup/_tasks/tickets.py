@@ -36,6 +36,13 @@ class Ticket(Waiter):
         if self._registry is not None:
             self._registry.discard(self)
 
+    def wake_from(self, loop_thread_id: int) -> None:
+        # Before it is parked, this is a signal handler that may have broken into wait() itself.
+        if self.is_parked_on(loop_thread_id):
+            self.resume()
+        else:
+            self.wake()
+
     def give_up(self) -> None:
         """Leave the line, and pass on whatever it was handed. It may be called twice."""
         raise NotImplementedError
