@@ -44,3 +44,11 @@ async def fails_to_start(scope, receive, send):
 async def never_starts(scope, receive, send):
     say("starting")
     await asyncio.Event().wait()
+
+
+async def shuts_down_slowly(scope, receive, send):
+    await receive()
+    await send({"type": "lifespan.startup.complete"})
+    await receive()
+    await asyncio.sleep(0.5)
+    await send({"type": "lifespan.shutdown.complete"})

@@ -11,6 +11,7 @@ import threading
 import time
 import warnings
 
+import anyio
 from asgi_apps import say
 
 import loopgroup
@@ -58,6 +59,19 @@ async def act(action):
         asyncio.get_running_loop().stop()
     elif action == "wait":
         await wait_for_nothing()
+    elif action == "wait-in-finally":
+        try:
+            await wait_for_nothing()
+        finally:
+            await asyncio.Event().wait()
+    elif action == "wait-for-ever":
+        say("waiting")
+        while True:
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.Event().wait()
+    elif action == "wait-in-thread":
+        say("waiting")
+        await anyio.to_thread.run_sync(time.sleep, 60)
     elif action == "block":
         say("blocking")
         time.sleep(30)
@@ -92,6 +106,8 @@ async def act(action):
 
 
 app = make(act)
+says_goodbye = make(act, shutdown=lambda: say("lifespan shut down"))
+blocks_at_shutdown = make(act, shutdown=lambda: time.sleep(60))
 
 
 def handle_signals():

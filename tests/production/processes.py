@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -54,6 +55,17 @@ class Process(subprocess.Popen):
 
 def asgi(*arguments, **options):
     return Process([*LOOPGROUP, "asgi", *map(str, arguments)], **options)
+
+
+@contextlib.contextmanager
+def family(*arguments, **options):
+    """The command in a process group of its own, as a terminal would run it."""
+    with asgi(*arguments, "--port", 0, "--no-access-log", process_group=0, **options) as parent:
+        try:
+            yield parent
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(parent.pid, signal.SIGKILL)
 
 
 def connect(port):

@@ -2,6 +2,7 @@ import signal
 import socket
 import ssl
 import sys
+from importlib.metadata import version
 
 import httpx
 import pytest
@@ -117,11 +118,20 @@ def test_a_bug_in_the_apps_module_keeps_its_traceback(fail, tmp_path):
         fail("buggy_app:app", "--app-dir", tmp_path, "--port", 0)
 
 
-@pytest.mark.parametrize("flag", ["--loops=0", "--port=65536", "--timeout-keep-alive=nan"])
+@pytest.mark.parametrize(
+    "flag", ["--loops=0", "--loops=all", "--port=65536", "--timeout-keep-alive=nan"]
+)
 def test_a_bad_number_is_refused_with_its_range(flag, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["asgi", "asgi_apps:app", flag])
     assert ": give a " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", [[], ["asgi"]])
+def test_the_version_names_loopgroup(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([*command, "--version"])
+    assert capsys.readouterr().out.startswith(f"loopgroup {version('loopgroup')}")
 
 
 WITHOUT_EXTRAS = """

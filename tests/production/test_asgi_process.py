@@ -16,12 +16,10 @@ from loopgroup._cli.main import main
 from loopgroup._cli.signals import handling
 from loopgroup._group import sizing
 
-ONE_LOOP = {"LOOPGROUP_LOOPS": "1"} if not sizing.gil_is_on() else {}
-
 
 def test_a_lone_loop_has_the_main_thread_and_the_app_is_loaded_inside_it():
     flags = ["--factory", "--port", 0]
-    with asgi("process_apps:with_signal_handlers", *flags, env=ONE_LOOP) as server:
+    with asgi("process_apps:with_signal_handlers", *flags) as server:
         assert get(server.port(), path="/where") == "MainThread MainThread True set"
         server.send_signal(signal.SIGUSR2)
         server.send_signal(signal.SIGWINCH)
@@ -68,8 +66,14 @@ def test_an_app_that_runs_a_loop_of_its_own_at_import_starts_too(tmp_path):
         (True, [], "", 1, 1),
         (True, [], "3", 1, 3),
         (True, ["--loops", "4"], "3", 2, 4),
-        (False, [], "", 1, 6),
+        (False, [], "", 1, 1),
+        (False, [], "3", 1, 3),
         (False, [], "", 2, 1),
+        (True, ["--loops", "auto"], "3", 1, 6),
+        (False, ["--loops", "auto"], "", 1, 6),
+        (True, ["--app-per-loop"], "", 1, 1),
+        (False, ["--app-per-loop"], "", 1, 6),
+        (False, ["--app-per-loop"], "", 2, 1),
     ],
 )
 def test_the_default_number_of_loops(monkeypatch, gil, flags, variable, workers, expected):

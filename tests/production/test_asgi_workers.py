@@ -4,12 +4,16 @@ import concurrent.futures
 import contextlib
 import os
 import re
+import resource
 import signal
+import socket
+import subprocess
+import sys
 import threading
 
 import psutil
 import pytest
-from processes import asgi, ask, connect, get
+from processes import HERE, ask, connect, family, get
 from support import BACKSTOP, block_until
 
 VERSIONED = """
@@ -21,17 +25,6 @@ async def answer(path):
 
 app = make(answer)
 """
-
-
-@contextlib.contextmanager
-def family(*arguments, **options):
-    """The command in a process group of its own, as a terminal would run it."""
-    with asgi(*arguments, "--port", 0, "--no-access-log", process_group=0, **options) as parent:
-        try:
-            yield parent
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(parent.pid, signal.SIGKILL)
 
 
 @contextlib.contextmanager
@@ -175,3 +168,94 @@ def test_reload_serves_an_edit_and_fails_no_request(tmp_path, ending):
         os.killpg(parent.pid, signal.SIGINT)
         assert parent.finish() == 0
     assert len(re.findall(r"process \d+ stopped", parent.output)) == 2
+
+
+def test_reload_does_not_wait_for_an_endless_response(tmp_path):
+    (tmp_path / "edited.py").write_text("from process_apps import app")
+    flags = ["--app-dir", tmp_path, "--reload", "--reload-dir", tmp_path, "--reload-delay", 0.05]
+    with family("edited:app", *flags) as parent, connect(parent.port()) as tab:
+        tab.request("GET", "/wait")
+        parent.expect("waiting")
+        (tmp_path / "edited.py").write_text("from asgi_apps import app")
+        parent.expect("Reloading")
+        block_until(lambda: "http" in get(parent.port()))
+
+
+@pytest.mark.parametrize("lack", ["folder", "descriptors"])
+def test_a_successor_that_cannot_be_spawned_costs_only_the_restart(tmp_path, lack):
+    if lack == "descriptors" and sys.platform != "linux":
+        pytest.skip("needs prlimit")
+    (folder := tmp_path / "release").mkdir()
+    with family("process_apps:app", "--workers", 1, "--app-dir", HERE, cwd=folder) as parent:
+        old = get(parent.port())
+        if lack == "folder":
+            folder.rmdir()
+        else:
+            limits = resource.prlimit(parent.pid, resource.RLIMIT_NOFILE)
+            resource.prlimit(parent.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+        parent.send_signal(signal.SIGHUP)
+        parent.expect("cannot start worker 0 .* the old workers go on")
+        assert get(parent.port()) == old
+        if lack == "descriptors":
+            resource.prlimit(parent.pid, resource.RLIMIT_NOFILE, limits)
+            parent.send_signal(signal.SIGHUP)
+            parent.expect(f"process {old} stopped")
+            assert get(parent.port()) != old
+        parent.terminate()
+        assert parent.finish() == 0
+
+
+def test_the_supervisor_ignores_the_signals_that_uvicorns_does():
+    with family("process_apps:app", "--workers", 1) as parent:
+        worker = get(parent.port())
+        for number in (signal.SIGQUIT, signal.SIGUSR2):
+            parent.send_signal(number)
+            parent.expect(f"{number.name} is ignored")
+        assert get(parent.port()) == worker
+
+
+SURROUNDINGS = """
+import atexit, multiprocessing, sys
+from process_apps import make, say
+
+async def answer(path):
+    name = multiprocessing.current_process().name.partition("-")[0]
+    return f"{name} {multiprocessing.get_start_method()} {sys.stdin.readline().strip()}"
+
+atexit.register(say, "at exit")
+app = make(answer)
+"""
+
+
+def test_the_first_worker_and_a_later_one_find_the_process_that_uvicorns_would(tmp_path):
+    (tmp_path / "curious.py").write_text(SURROUNDINGS)
+    flags = ["--app-dir", tmp_path, "--workers", 1]
+    with family("curious:app", *flags, stdin=subprocess.PIPE) as parent:
+        print("one", file=parent.stdin, flush=True)
+        assert get(parent.port()) == "SpawnProcess spawn one"
+        parent.send_signal(signal.SIGHUP)
+        parent.expect("at exit")
+        print("two", file=parent.stdin, flush=True)
+        assert get(parent.port()) == "SpawnProcess spawn two"
+        parent.terminate()
+        assert parent.finish() == 0
+    assert parent.output.count("at exit") == 2
+
+
+def test_no_worker_outlives_a_supervisor_that_is_killed_or_cannot_serve_metrics():
+    with family("process_apps:app", "--workers", 2) as parent:
+        port, workers = parent.port(), started(parent, 2)
+        with family("process_apps:app", "--workers", 2, "--metrics-port", port) as other:
+            assert other.finish() == 1  # Its workers would hold its output open.
+        assert "choose another --metrics-port" in other.output
+        parent.kill()
+        block_until(lambda: all(map(has_ended, workers)))
+
+
+@pytest.mark.parametrize("flag", ["--workers=1", "--reload"])
+def test_an_ipv6_listener_takes_ipv4_clients_too(flag):
+    if not socket.has_dualstack_ipv6():
+        pytest.skip("needs IPv6")
+    # As `::` would, but on loopback.
+    with family("process_apps:app", flag, "--host", "::ffff:127.0.0.1") as parent:
+        assert get(int(parent.expect(r"serving on http://\[.*\]:(\d+)")[1]))

@@ -1,4 +1,4 @@
-"""`loopgroup asgi`: from the flags to the processes that serve, and from a failure to a line."""
+"""`loopgroup asgi` and `loopgroup.asgi.run`: from the flags to the processes that serve."""
 
 from __future__ import annotations
 
@@ -8,47 +8,65 @@ import multiprocessing
 import os
 import signal
 import socket
-import ssl
 import sys
-from collections.abc import Callable, Sequence
-from types import TracebackType
+from collections.abc import Callable
 
 import anyio
 
-from .._errors import logger
 from ..asgi import _uvicorn
-from ..asgi._lifespan import LifespanError
 from ..asgi._service import Endpoint
 from ..asgi._uvicorn import Config
-from . import asgi_flags, logs, roles
+from . import failures, logs, roles
 from .asgi_flags import Flags
 from .link import ToSupervisor
 from .process import Process, count_loops
 from .signals import handling, unclaimed
 from .supervisor import Supervisor
 
+# Seconds that requests get under --reload, by default. Somebody is waiting to see their edit,
+# and their browser may hold a stream open.
+_RELOAD_DRAIN = 2
 
-def run(arguments: Sequence[str]) -> int:
-    flags = asgi_flags.parse(arguments)
-    return _explaining_failure(flags, lambda: _start(flags))
+
+def run(flags: Flags) -> int:
+    """Return the exit status."""
+    return failures.explaining(flags, lambda: _start(flags), has_logging=False)
 
 
 def _start(flags: Flags) -> int:
     # First, or a file that is opened could take a descriptor that was not inherited.
     socks = [_inherit(flags.uvicorn["fd"])] if "fd" in flags.uvicorn else []
     config = _configure(flags)
-    port = 0 if socks or config.uds is not None else config.port
-    backlog = flags.uvicorn.get("backlog")
-    endpoint = Endpoint(config.host, port, config.uds, socks, None, backlog, flags.max_connections)
-    loops = count_loops(flags, 1 if config.should_reload else config.workers)
-    if not (config.should_reload or config.workers > 1 or "workers" in flags.uvicorn):
-        return Process(flags, config, endpoint, loops, roles.Alone(config)).run()
+    return failures.explaining(flags, lambda: _serve(flags, config, socks))
+
+
+def _serve(flags: Flags, config: Config, socks: list[socket.socket]) -> int:
+    is_supervised = config.workers > 1 or (flags.is_command and "workers" in flags.uvicorn)
+    has_children = is_supervised or config.reload
+    if has_children and not isinstance(flags.app, str):
+        raise TypeError('workers and reload import the app afresh: name it as "module:attribute"')
+    endpoint = Endpoint(
+        host=config.host,
+        port=0 if socks or config.uds is not None else config.port,
+        uds=None if socks else config.uds,
+        socks=socks,
+        backlog=flags.uvicorn.get("backlog"),
+        max_connections=flags.max_connections,
+        is_dual_stack=has_children,  # As uvicorn has it.
+    )
+    loops = count_loops(flags, 1 if config.reload else config.workers)
+    if not has_children:
+        return Process(flags, config, endpoint, loops, roles.Alone(config, flags.is_command)).run()
     with contextlib.ExitStack() as at_end:
         listeners = anyio.run(endpoint.listen, at_end)
         child = functools.partial(_child, flags, config, loops)
-        if config.should_reload:
+        if config.reload:
             return _reload(config, child, listeners)
         supervisor = Supervisor(child, listeners, config.workers, config.timeout_worker_healthcheck)
+        at_end.callback(supervisor.close)
+        # A copy of this process is like a new one only if nothing of the user's has run in it.
+        if flags.is_command and not {"env_file", "log_config"} & set(flags.uvicorn):
+            supervisor.fork_first_workers()
         if flags.metrics_port is not None:
             from . import metrics  # It needs an extra.
 
@@ -60,6 +78,8 @@ def _start(flags: Flags) -> int:
 
 
 def _reload(config: Config, child: Callable[..., None], listeners: list[socket.socket]) -> int:
+    if config.timeout_graceful_shutdown is None:
+        config.timeout_graceful_shutdown = _RELOAD_DRAIN
     reloader = _uvicorn.ChangeReload(config, child, listeners)
 
     def pass_on(number: int, frame: object) -> None:
@@ -88,9 +108,11 @@ def _child(
     if link is not None:
         config.configure_logging()
     logs.follow_uvicorn()
-    for sock in sockets:
+    # New objects, because a forked worker's are claimed already, by its copy of the supervisor.
+    socks = [socket.socket(fileno=sock.detach()) for sock in sockets]
+    for sock in socks:
         sock.set_inheritable(False)
-    endpoint = Endpoint(None, 0, None, sockets, None, None, flags.max_connections)
+    endpoint = Endpoint(socks=socks, max_connections=flags.max_connections)
     role = roles.Reloaded(config) if link is None else roles.Supervised(config, link)
 
     def serve() -> int:
@@ -101,7 +123,7 @@ def _child(
         )
         return process.run()
 
-    sys.exit(_explaining_failure(flags, serve))
+    sys.exit(failures.explaining(flags, serve))
 
 
 def _inherit(fd: int) -> socket.socket:
@@ -118,52 +140,15 @@ def _inherit(fd: int) -> socket.socket:
 def _configure(flags: Flags) -> Config:
     options = flags.uvicorn
     for name in ("log_config", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs"):
-        if name in options and not os.access(options[name], os.R_OK):
+        path = options.get(name)
+        if isinstance(path, str | os.PathLike) and not os.access(path, os.R_OK):
             flag = name.replace("_", "-")
-            raise ValueError(f"cannot read --{flag} {options[name]}: check the path and its mode")
+            raise ValueError(f"cannot read --{flag} {path}: check the path and its mode")
     workers = os.environ.get("WEB_CONCURRENCY", "1")
     if "workers" not in options and not workers.strip().isdecimal():
         raise ValueError(f"WEB_CONCURRENCY is {workers!r}: set it to a whole number, or unset it")
-    sys.path.insert(0, os.path.abspath(flags.app_dir))
+    if flags.app_dir is not None:
+        sys.path.insert(0, os.path.abspath(flags.app_dir))
     config = _uvicorn.configure(flags.app, options)
     logs.follow_uvicorn()
     return config
-
-
-def _explaining_failure(flags: Flags, serve: Callable[[], int]) -> int:
-    try:
-        return serve()
-    except KeyboardInterrupt:  # Before signals are ours.
-        return 128 + signal.SIGINT
-    except Exception as error:
-        if (in_app := _part_in_app(error.__traceback__)) is not None:
-            error.__traceback__ = in_app
-            raise
-        if not isinstance(error, ImportError | LifespanError | OSError | TypeError | ValueError):
-            raise
-        logger.debug("the failure in full:", exc_info=error)
-        print(f"loopgroup: {_describe(error, flags)}", file=sys.stderr)
-        return 1
-
-
-def _part_in_app(trace: TracebackType | None) -> TracebackType | None:
-    """The frames of the app's import or of its factory. A bug there needs its traceback."""
-    while trace is not None:
-        code, module = trace.tb_frame.f_code, trace.tb_frame.f_globals.get("__name__", "")
-        if code is _uvicorn.call_factory.__code__:
-            return trace
-        if code.co_name == "<module>" and not module.startswith("loopgroup."):
-            return trace
-        trace = trace.tb_next
-    return None
-
-
-def _describe(error: Exception, flags: Flags) -> str:
-    if isinstance(error, LifespanError) and error.__cause__ is not None:
-        return f"{error} (--log-level debug shows the traceback)"
-    if isinstance(error, socket.gaierror):
-        host = flags.uvicorn.get("host")
-        return f"cannot resolve --host {host!r}: {error.strerror}; give an address"
-    if isinstance(error, ssl.SSLError):
-        return f"cannot set up TLS: {error}; give a PEM certificate and the key that matches it"
-    return getattr(error, "strerror", None) or str(error)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import math
+import platform
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Literal
 
+from .._checks import require_count
 from ..asgi import _uvicorn
 
 # isort: split
@@ -16,18 +19,19 @@ import click  # It comes with uvicorn, whose absence the import above explains.
 from click.core import ParameterSource
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Flags:
-    """What was asked for, on the command line or in `UVICORN_*` variables."""
+    """What was asked for: on the command line and in `UVICORN_*` variables, or of `run()`."""
 
-    app: str
-    app_dir: str
+    is_command: bool
+    app: object
+    app_dir: str | None
     app_per_loop: bool
-    loops: int | None
-    max_connections: int | None
-    blocked_after: float | None
-    metrics_host: str
-    metrics_port: int | None
+    loops: int | Literal["auto"] | None
+    max_connections: int | None = None
+    blocked_after: float | None = None
+    metrics_host: str = "127.0.0.1"
+    metrics_port: int | None = None
     uvicorn: dict[str, Any]
     """The arguments for `uvicorn.Config` that were given."""
 
@@ -49,16 +53,33 @@ def _number(kind: type[float], least: int, most: float = math.inf) -> click.Para
 
 _COUNT, _WHOLE, _PORT = _number(int, 1), _number(int, 0), _number(int, 0, 65535)
 _SECONDS = _number(float, 0)
+_OUR_LOOP = ("auto", "asyncio", "none", "loopgroup:new_event_loop")
+
+
+def _count_or_auto(text: str) -> float | str:
+    return text if text == "auto" else _COUNT(text)
+
+
+def _show_version(context: click.Context, parameter: object, is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version  # Only now, or a server would keep it in memory.
+
+        python = f"{platform.python_implementation()} {platform.python_version()}"
+        click.echo(f"loopgroup {version('loopgroup')}, with uvicorn {version('uvicorn')}, {python}")
+        context.exit()
+
 
 _OURS: dict[str, dict[str, Any]] = {
     "--loops": {
-        "type": _COUNT,
-        "help": "Loops in each process. Defaults to $LOOPGROUP_LOOPS; else to 1 with the GIL on "
-        "or with several workers; else to the number of CPUs.",
+        "type": _count_or_auto,
+        "metavar": "[INTEGER|auto]",
+        "help": "Loops in each process; auto is one for each usable CPU. Defaults to "
+        "$LOOPGROUP_LOOPS, or else 1.",
     },
     "--app-per-loop": {
         "is_flag": True,
-        "help": "Give each loop its own copy of the modules under --app-dir.",
+        "help": "Give each loop its own copy of the modules under --app-dir. On "
+        "free-threaded Python, this alone means --loops auto.",
     },
     "--max-connections": {"type": _COUNT, "help": "For all of a process's loops together."},
     "--blocked-after": {
@@ -88,6 +109,7 @@ _AMENDED: dict[str, dict[str, object]] = {
     "timeout_keep_alive": {"type": _SECONDS},
     "timeout_graceful_shutdown": {"type": _SECONDS},
     "timeout_worker_healthcheck": {"type": _COUNT},
+    "version": {"callback": _show_version, "help": "Show the versions, and exit."},
 }
 _PLACES = ("fd", "uds", "port")  # In uvicorn's order of preference.
 
@@ -129,16 +151,10 @@ def _read(context: click.Context) -> Flags:
         for name, value in context.params.items()
         if name not in ours and source(name) is not ParameterSource.DEFAULT
     }
-    if (loop := given.pop("loop", "auto")) not in ("auto", "asyncio"):
-        raise click.UsageError(
-            f"--loop {loop} cannot apply, because the app runs on loopgroup's own loops: "
-            "leave out --loop and UVICORN_LOOP (the number of loops is --loops)"
-        )
-    if given.get("reload") and "limit_max_requests" in given:
-        raise click.UsageError(
-            "--limit-max-requests cannot apply with --reload, which starts a new process only "
-            "when a file changes: leave one of them out"
-        )
+    try:
+        _check_uvicorns(given)
+    except ValueError as mistake:
+        raise click.UsageError(str(mistake)) from None
     typed = [name for name in _PLACES if source(name) is ParameterSource.COMMANDLINE]
     if len(typed) > 1:
         raise click.UsageError(f"--{typed[0]} and --{typed[1]} both say where to listen: give one")
@@ -146,4 +162,42 @@ def _read(context: click.Context) -> Flags:
         del given[name]
     if "headers" in given:
         given["headers"] = [(name, value.strip()) for name, value in given["headers"]]
-    return Flags(**{name: context.params[name] for name in ours}, uvicorn=given)
+    return Flags(is_command=True, **{name: context.params[name] for name in ours}, uvicorn=given)
+
+
+def of_call(
+    app: object, loops: int | Literal["auto"] | None, app_per_loop: bool, options: dict[str, Any]
+) -> Flags:
+    """What `run()` makes of its arguments."""
+    app_dir = options.pop("app_dir", None)
+    known = inspect.signature(_uvicorn.run).parameters
+    if unknown := sorted(options.keys() - known):
+        raise TypeError(f"{unknown[0]} is an option of neither run() nor uvicorn.run()")
+    if loops not in (None, "auto"):
+        require_count(loops, 'loops, unless it is "auto",')
+    if app_per_loop and not isinstance(app, str):
+        raise TypeError('app_per_loop imports the app for each loop: name it as "module:attribute"')
+    unset = {name for name, parameter in known.items() if parameter.default is None}
+    given = {name: each for name, each in options.items() if each is not None or name not in unset}
+    _check_uvicorns(given)
+    return Flags(
+        is_command=False,
+        app=app,
+        app_dir=app_dir,
+        app_per_loop=app_per_loop,
+        loops=loops,
+        uvicorn=given,
+    )
+
+
+def _check_uvicorns(given: dict[str, Any]) -> None:
+    if (loop := given.pop("loop", "auto")) not in _OUR_LOOP:
+        raise ValueError(
+            f"--loop {loop} cannot apply, because the app runs on loopgroup's own loops: "
+            "leave out --loop and UVICORN_LOOP (the number of loops is --loops)"
+        )
+    if given.get("reload") and "limit_max_requests" in given:
+        raise ValueError(
+            "--limit-max-requests cannot apply with --reload, which starts a new process only "
+            "when a file changes: leave one of them out"
+        )

@@ -103,7 +103,8 @@ class ToSupervisor:
                 else:
                     # The app's collectors can be slow or fail, and the heartbeat must go on.
                     answer = threading.Thread(target=self._answer, args=(message, collect))
-                    answer.start()
+                    with contextlib.suppress(RuntimeError):  # No thread: this scrape goes without.
+                        answer.start()
 
     def _answer(self, scrape: _Scrape, collect: Callable[[], object]) -> None:
         with self._answering, contextlib.suppress(BrokenPipeError):

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import contextvars
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import sniffio
 
@@ -36,12 +36,14 @@ def load_shared(unloaded: Config) -> Config:
         raise
 
 
-async def load_on_each(loops: Sequence[EventLoop], unloaded: Config) -> list[Config]:
+async def load_on_each(
+    loops: Sequence[EventLoop], unloaded: Config, after_import: Callable[[], None]
+) -> list[Config]:
     """In turn. Context variables that the app sets meanwhile are set for the caller too."""
     configs: list[Config] = []
     for loop in loops:
         try:
-            config, variables = await loop.run(_load, unloaded)
+            config, variables = await loop.run(_load, unloaded, after_import)
         except Exception as error:
             if configs:
                 error.add_note(
@@ -57,11 +59,14 @@ async def load_on_each(loops: Sequence[EventLoop], unloaded: Config) -> list[Con
     return configs
 
 
-def _load(unloaded: Config) -> tuple[Config, list[tuple[contextvars.ContextVar[object], object]]]:
+def _load(
+    unloaded: Config, after_import: Callable[[], None]
+) -> tuple[Config, list[tuple[contextvars.ContextVar[object], object]]]:
     before = contextvars.copy_context()
     if not _import_inside_loop(unloaded):
         with _loop_hidden():
             _uvicorn.find(unloaded.app)
+    after_import()
     config = _uvicorn.with_app_loaded(unloaded)
     after = contextvars.copy_context().items()
     return config, [(each, value) for each, value in after if before.get(each, before) is not value]

@@ -26,7 +26,7 @@ from anyio.abc import TaskGroup
 
 from .._errors import logger
 from .._group.group import EventLoopGroup
-from .._group.sizing import default_loop_count
+from .._group.sizing import default_loop_count, usable_cpus
 from .._interrupts import longest_wait
 from .._locks import gil_is_on
 from .._loop.borrowed import BorrowedThread
@@ -35,17 +35,20 @@ from .._loop.options import daemon_thread
 from .._services.server import Server
 from ..asgi import _uvicorn
 from ..asgi._copies import AppModules, is_copied
+from ..asgi._lifespan import LifespanError
 from ..asgi._service import AppService, Endpoint
 from ..asgi._uvicorn import Config
-from . import loading, logs
+from . import failures, loading, logs
 from .asgi_flags import Flags
 from .link import Order
 from .request_limit import RequestLimit
-from .signals import SignalRelay, unclaimed
+from .signals import SignalRelay, pass_to_app
 
 _LAST_CHANCE = 1.0  # Seconds that clean-up gets after a second signal.
 _AFTER_CRASH = 3.0  # And after a loop has crashed.
-_STRAY_THREADS = 2.0  # Seconds that the app's threads get once it has shut down.
+_LEFTOVERS = 2.0  # Seconds that the app's tasks and threads get once it has shut down.
+_BLOCKED = 5.0  # Seconds past a limit until a loop that has not acted on it is given up.
+_LEAST_SHUTDOWN = 15.0  # Seconds that a lifespan gets to shut down.
 
 
 class Role(Protocol):
@@ -55,6 +58,9 @@ class Role(Protocol):
     """The most seconds that open connections get to move to another process."""
 
     exposes_metrics: bool
+
+    is_whole_program: bool
+    """Whether the process is to exit afterwards, and not to return to a caller."""
 
     def follow_parent(self, obey: Callable[[Order], None], collect: Callable[[], object]) -> None:
         """Start to take the parent's orders, and to give it metrics. From the main thread."""
@@ -72,13 +78,24 @@ class _Stage(enum.Enum):
     STARTING = "in the lifespans"
     SERVING = "accepting connections"
     LEAVING = "retiring or draining"
+    ENDED = "the lifespans have shut down after a drain"
 
 
 def count_loops(flags: Flags, processes: int) -> int:
     if flags.loops is not None:
-        return flags.loops
-    is_set = os.environ.get("LOOPGROUP_LOOPS", "").strip()
-    return default_loop_count() if is_set or (processes == 1 and not gil_is_on()) else 1
+        return usable_cpus() if flags.loops == "auto" else flags.loops
+    if _is_count_in_environment():
+        return default_loop_count()
+    return usable_cpus() if flags.app_per_loop and processes == 1 and not gil_is_on() else 1
+
+
+def _is_count_in_environment() -> bool:
+    return bool(os.environ.get("LOOPGROUP_LOOPS", "").strip())
+
+
+def _has_mode(flags: Flags, config: Config) -> bool:
+    has_workers = config.workers > 1 or "workers" in flags.uvicorn
+    return bool(flags.loops or flags.app_per_loop or has_workers or _is_count_in_environment())
 
 
 class Process:
@@ -96,13 +113,19 @@ class Process:
         is_shared = loops > 1 and not flags.app_per_loop
         self._config = loading.load_shared(config) if is_shared else config
         self._main_thread = BorrowedThread()
+        self._shutdown_timeout = max(config.timeout_graceful_shutdown or 0, _LEAST_SHUTDOWN)
         self._group = EventLoopGroup(
-            loops, blocked_after=flags.blocked_after, thread_factory=self._thread_for
+            loops,
+            blocked_after=flags.blocked_after,
+            shutdown_timeout=self._shutdown_timeout,
+            thread_factory=self._thread_for,
         )
         self._host = asyncio.SelectorEventLoop()
         self._orders: asyncio.Queue[Order] = asyncio.Queue()
         self._relay = SignalRelay(self._host, self._on_signal)
-        self._notice = _uvicorn.ExitNotice(config, self._relay.forward)
+        retire = functools.partial(self._order, Order.RETIRE)
+        self._stand_in = _uvicorn.ServerStandIn(config, self._relay.forward, retire)
+        self._deadline: asyncio.TimerHandle | None = None
         self._signals: list[signal.Signals] = []
         self._stage = _Stage.IMPORTING
         self._status = 0
@@ -110,7 +133,7 @@ class Process:
 
     @property
     def is_leaving(self) -> bool:
-        return self._stage is _Stage.LEAVING
+        return self._stage in (_Stage.LEAVING, _Stage.ENDED)
 
     def _thread_for(self, target: Callable[[], None], name: str) -> threading.Thread:
         is_first = name == self._group.loops[0].name
@@ -144,21 +167,21 @@ class Process:
 
         in_our_context = functools.partial(contextvars.copy_context().run, host)
         thread = threading.Thread(target=in_our_context, name="loopgroup-host", daemon=True)
-        numbers = [signal.SIGINT, signal.SIGTERM, *unclaimed(signal.SIGHUP, signal.SIGUSR1)]
-        with self._relay.installed(numbers, self._notice.on_signal):
+        with self._relay.installed(self._stand_in.on_signal):
             self._group.loops[0].execute(int)  # A loop's first job is what makes it take a thread.
             thread.start()
             self._main_thread.run()
             while thread.is_alive():
                 thread.join(longest_wait())
-        if self.is_leaving:
+        if self.is_leaving and self._role.is_whole_program:
             gc.freeze()  # Collecting a framework's objects would be most of the time to exit.
             is_clean = isinstance(ending[0], outcome.Value)
-            _after(_STRAY_THREADS, _abandon_threads, self._status if is_clean else 1)
+            _after(_LEFTOVERS, _abandon_threads, self._status if is_clean else 1)
         if self._crashed.is_set():
             return 1  # The loop has logged why.
         ending[0].unwrap()
         logger.info("process %d stopped", os.getpid())
+        pass_to_app(self._signals)
         return self._status
 
     # ---- Serving ----
@@ -179,7 +202,13 @@ class Process:
             self._server, self._stage = server, _Stage.SERVING
             logs.follow_uvicorn()
             on_started(server)
+            self._stand_in.started = True
             self._role.started(server, len(self._group.loops))
+            if not gil_is_on() and not _has_mode(self._flags, self._config):
+                logger.info(
+                    "one loop uses one core: for more, add --app-per-loop (a copy of the app for "
+                    "each loop), --loops auto (loops that share the app) or --workers N (processes)"
+                )
 
         with contextlib.ExitStack() as at_end:
             async with self._group:
@@ -190,28 +219,39 @@ class Process:
                     logs.follow_uvicorn()
                     self._stage = _Stage.STARTING
                     self._service = AppService(configs, self._group, self._endpoint)
-                    await self._service.serve(started)
+                    try:
+                        await self._service.serve(started)
+                    except LifespanError as failure:
+                        self._limit_leftovers(failure)
+                        raise
+                    self._limit_leftovers(None)
 
     async def _load(self, at_end: contextlib.ExitStack) -> list[Config]:
-        loops = self._group.loops
+        loops, modules = self._group.loops, None
         if self._config.loaded:
-            return [self._config] * len(loops)
-        if len(loops) == 1:
-            return await loading.load_on_each(loops, self._config)
-        modules = AppModules(self._flags.app_dir)
-        at_end.enter_context(modules.installed())
-        configs = await loading.load_on_each(loops, self._config)
-        if not is_copied(module := self._flags.app.partition(":")[0]):
+            configs = [self._config] * len(loops)
+        else:
+            if len(loops) > 1:
+                modules = at_end.enter_context(
+                    AppModules(self._flags.app_dir or sys.path[0]).installed()
+                )
+            # A lone uvicorn imports the app first, and so its own handlers win.
+            take_back = functools.partial(self._relay.take_back, self._stand_in.on_signal)
+            configs = await loading.load_on_each(loops, self._config, take_back)
+        self._stand_in.show_app(configs[0])
+        if modules is None:
+            return configs
+        if not is_copied(module := str(self._flags.app).partition(":")[0]):
             logger.warning(
                 "the loops share %s, because --app-per-loop copies only the Python modules under "
                 "--app-dir (%s), outside any site-packages",
                 module,
-                os.path.abspath(self._flags.app_dir),
+                modules.folder,
             )
         return [_uvicorn.with_middleware(config, modules.passing_to_threads) for config in configs]
 
     def _with_request_limit(self, configs: list[Config]) -> list[Config]:
-        if (most := self._notice.limit_max_requests) is None:  # With this process's jitter.
+        if (most := self._stand_in.limit_max_requests) is None:  # With this process's jitter.
             return configs
 
         def leave() -> None:
@@ -260,8 +300,38 @@ class Process:
             with anyio.move_on_after(seconds):
                 await self._service.retire(seconds / 2)
                 await anyio.sleep_forever()
-        self._notice.announce()
+        self._stand_in.announce_exit()
+        if (limit := self._config.timeout_graceful_shutdown) is not None:
+            self._exit_in(limit + _BLOCKED, 1, "a loop is blocked past --timeout-graceful-shutdown")
         await self._server.drain()
+        if self._stage is _Stage.LEAVING:
+            self._exit_in(self._shutdown_timeout + _BLOCKED, 1, "a lifespan is blocking its loop")
+
+    def _limit_leftovers(self, failure: LifespanError | None) -> None:
+        """The group would wait for ever for a worker thread, or a task that blocks its loop."""
+        if self._stage is _Stage.LEAVING:
+            self._stage = _Stage.ENDED
+            has_limit = self._config.timeout_graceful_shutdown is not None
+            seconds = _LEFTOVERS + (0 if has_limit else self._shutdown_timeout)
+            status = 1 if failure else self._status
+            self._exit_in(seconds, status, "the app has left tasks or threads running", failure)
+
+    def _exit_in(
+        self, seconds: float, status: int, cause: str, failure: LifespanError | None = None
+    ) -> None:
+        """Unless the host has ended by then. Each step of a drain replaces the last one's limit."""
+
+        def give_up() -> None:
+            try:
+                logger.warning("exiting, because %s:\n%s", cause, self._group.dump_tasks())
+                if failure is not None:
+                    failures.report(failure, self._flags)
+            finally:
+                _exit_now(status)
+
+        if self._deadline is not None:
+            self._deadline.cancel()
+        self._deadline = self._host.call_later(seconds, give_up)
 
     def _exit_if_crashed(self, loop: EventLoop) -> None:
         """On any thread. The service ends by itself, but its clean-up may not."""
@@ -282,5 +352,11 @@ def _abandon_threads(status: int) -> None:
     awaited = {each for each in threading.enumerate() if not each.daemon}
     if names := sorted(each.name for each in awaited - {threading.main_thread()}):
         logger.warning("exiting without waiting for the app's threads: %s", ", ".join(names))
+        _exit_now(status)
+
+
+def _exit_now(status: int) -> None:
+    try:
         sys.stdout.flush()
+    finally:
         os._exit(status)

@@ -31,7 +31,8 @@ class Alone:
     retiring_time = 0.0  # There is no other process.
     exposes_metrics = True
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, is_whole_program: bool = True) -> None:
+        self.is_whole_program = is_whole_program
         self._config = config
 
     def follow_parent(self, obey: Callable[[Order], None], collect: Callable[[], object]) -> None:
@@ -72,6 +73,7 @@ class Reloaded(Alone):
 
 class Supervised:
     exposes_metrics = False
+    is_whole_program = True
 
     def __init__(self, config: Config, link: ToSupervisor) -> None:
         # By then, a connection that is not used again has timed out anyway.

@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import multiprocessing
 import multiprocessing.connection
 import queue
 import signal
 import socket
 import time
 from collections.abc import Callable
+from multiprocessing.process import BaseProcess
 
 from .._errors import logger
-from .link import Order, Report, ToSupervisor, open_link
+from . import children
+from .children import WorkerMain
+from .link import Order, Report, ToWorker
 from .signals import handling
 
 _POLL = 0.1  # Seconds between looks at the signals and the reports.
@@ -25,8 +27,7 @@ _RETRY_PAUSE = 1.0  # Seconds before another try at a worker that could not star
 _STARTING_PATIENCE = 60.0  # The least silence allowed to imports, which can hold the GIL.
 _LAST_CHANCE = 2.0  # Seconds from telling the workers to stop until they are killed.
 _SIGNALS = [signal.Signals[f"SIG{name}"] for name in ("INT", "TERM", "HUP", "USR1", "TTIN", "TTOU")]
-
-WorkerMain = Callable[[list[socket.socket], ToSupervisor], None]
+_IGNORED = [signal.SIGQUIT, signal.SIGUSR2]
 
 
 class _Stage(enum.Enum):
@@ -47,16 +48,13 @@ _ACCEPTING = (_Stage.SERVING, _Stage.OUTDATED)
 
 
 class _Worker:
-    def __init__(self, slot: int, main: WorkerMain, listeners: list[socket.socket]) -> None:
+    def __init__(self, slot: int, process: BaseProcess, link: ToWorker) -> None:
         self.slot = slot
+        self.process = process
+        self.link = link
         self.stage = _Stage.STARTING
         self.has_served = False
         self.silence = 0.0  # Seconds since its last report.
-        self.link, theirs = open_link()
-        with contextlib.closing(theirs):
-            spawn = multiprocessing.get_context("spawn")
-            self.process = spawn.Process(target=main, args=(listeners, theirs))
-            self.process.start()
 
     def __str__(self) -> str:
         return f"worker {self.slot} (process {self.process.pid})"
@@ -89,21 +87,31 @@ class Supervisor:
         answers = {slot: worker.link.scrape() for slot, worker in newest.items()}
         return {slot: answer for slot, answer in answers.items() if answer is not None}
 
+    def fork_first_workers(self) -> None:
+        """Where that is safe, so that they share the memory of what has been imported so far.
+
+        Any later worker is a new interpreter, which sees libraries that have been upgraded.
+        """
+        for slot in range(self._count) if children.can_fork() else ():
+            links = [worker.link for worker in self._workers]
+            self._workers += (_Worker(slot, *children.fork(self._main, self._listeners, links)),)
+
+    def close(self) -> None:
+        for worker in self._workers:  # Any are left only if the supervisor itself has failed.
+            worker.link.close()
+            worker.process.terminate()
+
     def run(self, on_started: Callable[[], None]) -> int:
-        with handling(_SIGNALS, lambda number, frame: self._signals.put(number)):
-            try:
-                while self._workers or self._phase in (_Phase.STARTING, _Phase.RUNNING):
-                    self._start_missing()
-                    waited = self._wait()
-                    while not self._signals.empty():  # First: the workers may have had it too.
-                        self._obey(signal.Signals(self._signals.get()))
-                    self._look_at_workers(waited)
-                    if self._phase is _Phase.STARTING and self._all_serve():
-                        self._phase = _Phase.RUNNING
-                        on_started()
-            finally:
-                for worker in self._workers:  # Only if the supervisor itself has failed.
-                    worker.process.terminate()
+        with handling(_SIGNALS + _IGNORED, lambda number, frame: self._signals.put(number)):
+            while self._workers or self._phase in (_Phase.STARTING, _Phase.RUNNING):
+                self._start_missing()
+                waited = self._wait()
+                while not self._signals.empty():  # First: the workers may have had it too.
+                    self._obey(signal.Signals(self._signals.get()))
+                self._look_at_workers(waited)
+                if self._phase is _Phase.STARTING and self._all_serve():
+                    self._phase = _Phase.RUNNING
+                    on_started()
         return self._status
 
     def _in_stage(self, *stages: _Stage) -> list[_Worker]:
@@ -121,7 +129,10 @@ class Supervisor:
             # One at a time, so that a restart takes the memory of one more worker, not of all.
             slots = [worker.slot for worker in self._in_stage(_Stage.OUTDATED)[:1]]
         for slot in slots:
-            self._workers += (_Worker(slot, self._main, self._listeners),)
+            try:
+                self._workers += (_Worker(slot, *children.spawn(self._main, self._listeners)),)
+            except OSError as error:
+                return self._note_failed_start(f"cannot start worker {slot} ({error})")
 
     def _wait(self) -> float:
         began = time.monotonic()
@@ -194,7 +205,9 @@ class Supervisor:
 
     def _obey(self, number: signal.Signals) -> None:
         is_ending = self._phase in (_Phase.DRAINING, _Phase.STOPPING)
-        if number is signal.SIGUSR1:
+        if number in _IGNORED:
+            logger.info("%s is ignored", number.name)
+        elif number is signal.SIGUSR1:
             for worker in self._workers:
                 worker.link.send(Order.DUMP)
         elif number in (signal.SIGINT, signal.SIGTERM):

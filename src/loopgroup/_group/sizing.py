@@ -18,9 +18,12 @@ def default_loop_count() -> int:
         if not setting.isdecimal() or int(setting) < 1:
             raise ValueError(f"LOOPGROUP_LOOPS is {setting!r}: set it to 1 or more, or unset it")
         return int(setting)
-    usable = min([_cpu_count() or 1, *_container_quotas()])
     # Under the GIL, one loop runs Python while a second is in the kernel. A third only queues.
-    return min(usable, 2) if gil_is_on() else usable
+    return min(usable_cpus(), 2) if gil_is_on() else usable_cpus()
+
+
+def usable_cpus() -> int:
+    return min([_cpu_count() or 1, *_container_quotas()])
 
 
 def _cpu_count() -> int | None:

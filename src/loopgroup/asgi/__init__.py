@@ -1,12 +1,14 @@
-"""Serving an ASGI application on every loop of a group. It needs the `asgi` extra."""
+"""Serving an ASGI application. It needs the `asgi` extra."""
 
 from __future__ import annotations
 
+import asyncio
 import os
 import socket
 import ssl
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import anyio
 from anyio.abc import TaskStatus
@@ -16,7 +18,40 @@ from .._services.server import Server
 from . import _service, _uvicorn
 from ._once import once
 
-__all__ = ["once", "serve"]
+__all__ = ["once", "run", "serve"]
+
+
+def run(
+    app: Callable[..., Any] | str,
+    *,
+    loops: int | Literal["auto"] | None = None,
+    app_per_loop: bool = False,
+    **options: Any,
+) -> None:
+    """Serve `app` as `loopgroup asgi` does, until a signal has drained it. It is `uvicorn.run`.
+
+    Where the command would exit with a status other than 0, this raises `SystemExit`. Off
+    the main thread it handles no signals.
+
+    Args:
+        app: An ASGI application, or `"module:attribute"`. `workers`, `reload` and
+            `app_per_loop` need the second form.
+        loops: The number in each process, or `"auto"` for one for each usable CPU. By default,
+            `LOOPGROUP_LOOPS` or 1.
+        app_per_loop: Give each loop its own copy of the app's modules.
+        options: Those of `uvicorn.run`.
+    """
+    from .._cli import asgi, asgi_flags  # They are built on this package's modules.
+
+    flags = asgi_flags.of_call(app, loops, app_per_loop, options)
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        raise RuntimeError("run() cannot be called from a running event loop: await serve() there")
+    if status := asgi.run(flags):
+        sys.exit(status)
 
 
 async def serve(

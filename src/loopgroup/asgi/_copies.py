@@ -36,7 +36,7 @@ class AppModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """While installed, each loop that imports a module under `folder` gets its own. Any thread."""
 
     def __init__(self, folder: str) -> None:
-        self._folder = Path(folder).resolve()
+        self.folder = Path(folder).resolve()
         self._standard_library = Path(sysconfig.get_path("stdlib")).resolve()
         self._of_loop = LoopLocal(self._add_copy)
         self._lock = threading.Lock()
@@ -45,10 +45,10 @@ class AppModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self._unclaimed = [self._first]  # Holding _lock.
 
     @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
+    def installed(self) -> Iterator[AppModules]:
         sys.meta_path.insert(0, self)
         try:
-            yield
+            yield self
         finally:
             sys.meta_path.remove(self)
 
@@ -103,7 +103,7 @@ class AppModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def _is_own(self, place: str) -> bool:
         path = Path(place).parent.resolve()
         return (
-            path.is_relative_to(self._folder)
+            path.is_relative_to(self.folder)
             and not path.is_relative_to(self._standard_library)
             and _LIBRARY_FOLDERS.isdisjoint(path.parts)
         )

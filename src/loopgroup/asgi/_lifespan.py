@@ -6,6 +6,9 @@ uvicorn's own driver cannot be cancelled, and logs a failure where a caller need
 from __future__ import annotations
 
 import asyncio
+import logging
+import sysconfig
+import traceback
 from typing import Any
 
 from .._errors import logger
@@ -48,7 +51,12 @@ class Lifespan:
         if self._error and self._refusal is None and is_optional:
             # Raising is how the specification lets an app say that it has no lifespan.
             if current_loop().index == 0:
-                logger.info("serving without a lifespan, for which the app raised %r", self._error)
+                logger.info(
+                    "serving without a lifespan, for which the app raised %r%s",
+                    self._error,
+                    _place_of(self._error),
+                    exc_info=self._error if logger.isEnabledFor(logging.DEBUG) else None,
+                )
             self._error = None
         else:
             self._raise_failure()
@@ -75,6 +83,9 @@ class Lifespan:
             await self._config.loaded_app(self._scope, self._events.get, self._send)
         except BaseException as error:  # sys.exit() is a common way to refuse to start.
             self._error = error
+            is_serving = self._phase == "startup" and self._answered.is_set()
+            if is_serving and self._refusal is None and isinstance(error, Exception):
+                logger.error("the app's lifespan failed while it was serving", exc_info=error)
         finally:
             self._answered.set()
 
@@ -91,7 +102,7 @@ class Lifespan:
 
     def _raise_failure(self) -> None:
         if self._error is not None:
-            cause = f"{type(self._error).__name__}: {self._error}"
+            cause = f"{type(self._error).__name__}: {self._error}{_place_of(self._error)}"
         elif self._refusal is not None:
             cause = self._refusal.strip() or "it gave no reason"
         else:
@@ -101,7 +112,24 @@ class Lifespan:
                 " (it had started on the first loop: put what a process can do only once in "
                 "loopgroup.asgi.once(), or serve on one loop)"
             )
-        raise LifespanError(
+        failure = LifespanError(
             f"the app's lifespan {self._phase} failed on {current_loop().name}: "
             + " ".join(cause.split())
-        ) from self._error
+        )
+        if self._error is None and "\n" in cause:
+            failure.add_note(cause)  # Often a traceback, which one line makes hard to read.
+        raise failure from self._error
+
+
+def _place_of(error: BaseException) -> str:
+    """The last line of the app's own that it passed through, or else the line that raised it."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    frames = [
+        (frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not frame.f_globals.get("__name__", "").startswith("loopgroup.")
+    ]
+    libraries = ("<", *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+    places = [place for place in frames if not place[0].startswith(libraries)] or frames
+    return " (at {}:{})".format(*places[-1]) if places else ""

@@ -6,6 +6,7 @@ import contextlib
 import os
 import socket
 import ssl
+import stat
 import sys
 import sysconfig
 from collections.abc import Callable, Sequence
@@ -29,20 +30,22 @@ from ._app_state import AppStateWatch
 from ._uvicorn import Config
 from ._worker import Worker
 
-_UDS_MODE = 0o666  # As uvicorn has it: the proxy in front is usually another user.
+_DUAL_STACK = (socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
 
 
 @dataclass(frozen=True)
 class Endpoint:
     """Where and how to listen."""
 
-    host: str | None
-    port: int
-    uds: str | os.PathLike[str] | None
-    socks: Sequence[socket.socket]
-    tls: ssl.SSLContext | None
-    backlog: int | None
-    max_connections: int | None
+    host: str | None = None
+    port: int = 0
+    uds: str | os.PathLike[str] | None = None
+    socks: Sequence[socket.socket] = ()
+    tls: ssl.SSLContext | None = None
+    backlog: int | None = None
+    max_connections: int | None = None
+    is_dual_stack: bool = False
+    """Whether a listener on an IPv6 address takes IPv4 clients too."""
 
     def __post_init__(self) -> None:
         if bool(self.port) + (self.uds is not None) + bool(self.socks) > 1:
@@ -58,11 +61,13 @@ class Endpoint:
             for sock in socks:
                 listeners.adopt(sock, self.backlog)
         elif self.uds is not None:
-            sock, remove_file = listeners.listen_unix(os.fspath(self.uds), self.backlog, _UDS_MODE)
+            path = os.fspath(self.uds)
+            sock, remove_file = listeners.listen_unix(path, self.backlog, _mode_for(path))
             at_end.callback(remove_file)
             socks = [sock]
         else:
-            socks = await listeners.listen_tcp(self.host, self.port, self.backlog, False)
+            options = [_DUAL_STACK] if self.is_dual_stack and ":" in (self.host or "") else []
+            socks = await listeners.listen_tcp(self.host, self.port, self.backlog, False, options)
         for sock in socks:
             at_end.callback(claims.release, claims.claim(sock), sock)
             at_end.enter_context(sock)
@@ -134,6 +139,14 @@ class AppService:
                 service.cut()
         if failure is not None:
             raise failure
+
+
+def _mode_for(path: str) -> int:
+    """That of the socket file that is being replaced, as uvicorn has it."""
+    try:
+        return stat.S_IMODE(os.stat(path).st_mode)
+    except (OSError, ValueError):  # The second is for an abstract name.
+        return 0o666  # The proxy in front is usually another user.
 
 
 def _check(config: Config, group: EventLoopGroup, endpoint: Endpoint) -> None:

@@ -26,7 +26,7 @@ from .._compat.uvicorn import Protocols as Protocols
 from .._compat.uvicorn import ServerState as ServerState
 from .._compat.uvicorn import with_middleware as with_middleware
 
-command = uvicorn.main
+command, run = uvicorn.main, uvicorn.run
 
 # Options that only uvicorn's own server acts on, by prefix, and what to do instead.
 _REFUSED = {
@@ -76,17 +76,18 @@ def with_app_loaded(unloaded: Config) -> Config:
     """A copy, for which the app and all that serving it takes have been imported."""
     config = copy.copy(unloaded)
     # Config.load() would take these two steps too, but it exits the process if they fail.
-    config.app = find(config.app)
-    if config.factory:
-        config.app, config.factory = call_factory(config.app), False
-    if not callable(config.app):
-        raise TypeError(f"the app must be an ASGI callable, not {type(config.app).__name__}")
+    app = call_factory(find(config.app)) if config.factory else find(config.app)
+    if not callable(app):
+        raise TypeError(f"the app must be an ASGI callable, not {type(app).__name__}")
+    # Unless it is given a factory, it calls the app with no arguments to see whether it is one.
+    config.app = (lambda: app) if config.factory else app
     try:
         config.load()
     except (ImportFromStringError, ModuleNotFoundError) as error:
         raise ImportError(
             f"cannot load the chosen http or ws implementation: {error}; install it, or use auto"
         ) from error
+    config.app = app
     return config
 
 
@@ -107,23 +108,43 @@ def find(app: object) -> Any:
         ) from error
 
 
-class ExitNotice(uvicorn.Server):
-    """Never run. Its `on_signal` is to be the handler of SIGTERM and SIGINT.
+class ServerStandIn(uvicorn.Server):
+    """Never run. It is for the libraries that look for uvicorn's server. Any thread.
 
-    Libraries with endless responses, such as sse-starlette, learn that they should end them by
-    patching `Server.handle_exit`, or by reading `should_exit` from the owner of that handler.
+    sse-starlette learns that its streams should end by patching `handle_exit`, or by reading
+    `should_exit` from the owner of SIGTERM's handler, which is to be `on_signal`. NiceGUI finds
+    the server by the app in its `config`, and stops it by setting `should_exit`.
     """
 
-    def __init__(self, config: Config, forward: Callable[[int], None]) -> None:
-        super().__init__(config)
+    def __init__(
+        self, config: Config, forward: Callable[[int], None], leave: Callable[[], None]
+    ) -> None:
         self._forward = forward
+        self._leave = leave
+        self._is_exiting = False  # Only ever set to true.
+        super().__init__(config)
+
+    @property
+    def should_exit(self) -> bool:
+        return self._is_exiting
+
+    @should_exit.setter
+    def should_exit(self, value: bool) -> None:
+        if value:
+            self._is_exiting = True
+            self._leave()
+
+    def show_app(self, loaded: Config) -> None:
+        config = copy.copy(loaded)
+        config.app = self.config.app  # Its name, on which `should_reload` depends.
+        self.config = config
 
     def on_signal(self, number: int, frame: FrameType | None) -> None:
         self._forward(number)
         if number in (signal.SIGINT, signal.SIGTERM):
             self.handle_exit(number, frame)
 
-    def announce(self) -> None:
+    def announce_exit(self) -> None:
         """Tell them of a drain that no signal began."""
         if not self.should_exit:
             self.handle_exit(signal.SIGTERM, None)

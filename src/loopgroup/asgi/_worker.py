@@ -17,6 +17,7 @@ from ._lifespan import Lifespan, LifespanError
 from ._uvicorn import Config, Protocols, with_middleware
 
 _TICK = 0.5  # Also how long a drain waits for a new connection's first request.
+_CLEAN_UP = 1.0  # Seconds that a cancelled request gets to end.
 _POLL = 0.02  # uvicorn does not say when a connection ends.
 
 
@@ -64,22 +65,28 @@ class Worker:
             self._service.cut()
             raise
         finally:
-            limit = thread_of(self.loop).options.shutdown_timeout
-            with anyio.move_on_after(limit, shield=True) as clean_up:
-                if has_started:
-                    await self._service.ended.wait()
-                    await self._cancel_requests()
-                    self._note_requests_ended()
-                    await self._stop_lifespan()
+            with anyio.CancelScope(shield=True):
+                await self._shut_down(has_started)
+
+    async def _shut_down(self, has_started: bool) -> None:
+        limit = thread_of(self.loop).options.shutdown_timeout
+        if has_started:
+            with anyio.move_on_after(limit):  # A loop that is blocked cannot close its connections.
+                await self._service.ended.wait()
+            await self._cancel_requests()
+        self._note_requests_ended()
+        with anyio.move_on_after(limit) as clean_up:
+            if has_started:
+                await self._stop_lifespan()
+            await self.lifespan.cancel()
+        if clean_up.cancelled_caught:
+            self.failure = LifespanError(
+                f"the app did not shut down on {self.loop.name} within {limit:g} s: shorten its "
+                "clean-up, or raise the group's shutdown_timeout (for the command, "
+                "--timeout-graceful-shutdown)"
+            )
+            with anyio.CancelScope(deadline=0):
                 await self.lifespan.cancel()
-            self._note_requests_ended()
-            if clean_up.cancelled_caught:
-                self.failure = LifespanError(
-                    f"the app did not shut down on {self.loop.name} within {limit:g} s: "
-                    "shorten its clean-up, or raise the group's shutdown_timeout"
-                )
-                with anyio.CancelScope(deadline=0):
-                    await self.lifespan.cancel()
 
     def _tick(self) -> None:
         self._ticker = asyncio.get_running_loop().call_later(_TICK, self._tick)
@@ -114,9 +121,19 @@ class Worker:
             race.cancel_scope.cancel()
 
     async def _cancel_requests(self) -> None:
-        if tasks := [task for task in self.protocols.tasks if task.cancel()]:
-            logger.warning("%s cancelled %d unfinished request(s)", self.loop.name, len(tasks))
-            await asyncio.wait(tasks)
+        """Their time is up already, so clean-up that waits must not keep the lifespan waiting."""
+        if not (tasks := [task for task in self.protocols.tasks if task.cancel()]):
+            return
+        logger.warning("%s cancelled %d unfinished request(s)", self.loop.name, len(tasks))
+        await asyncio.wait(tasks, timeout=_CLEAN_UP)
+        if tasks := [task for task in tasks if task.cancel()]:
+            logger.warning(
+                "%s cancelled the clean-up of %d request(s), after %g s",
+                self.loop.name,
+                len(tasks),
+                _CLEAN_UP,
+            )
+            await asyncio.wait(tasks, timeout=_POLL)
 
     def _note_requests_ended(self) -> None:
         for timer in (self._ticker, self._drain_limit):
