@@ -133,19 +133,23 @@ def new_starting_child(children: Children, started: Future[Any]) -> Child:
 
 
 def _create_task(loop: Any, handle: Any) -> Any:
-    wrapper = handle_coroutine(handle)
+    wrapper, task = handle_coroutine(handle), None
+    # Not `except`. Compiled, that copies an error which an outer coroutine is handling into the
+    # caller's frame, where it becomes the context of whatever start() is later resumed with.
     try:
         factory = loop.get_task_factory()
         # Under anyio a child never starts eagerly, so that start_soon() runs none of its code.
         constructor = None if factory is None else constructor_behind(factory)
         if constructor is None:
-            return loop.create_task(wrapper, name=handle.name)
-        return constructor(wrapper, loop=loop, name=handle.name)
-    except BaseException:
-        for coroutine in (wrapper, handle.coro):
-            with contextlib.suppress(BaseException):
-                coroutine.close()
-        raise
+            task = loop.create_task(wrapper, name=handle.name)
+        else:
+            task = constructor(wrapper, loop=loop, name=handle.name)
+        return task
+    finally:
+        if task is None:
+            for coroutine in (wrapper, handle.coro):
+                with contextlib.suppress(BaseException):
+                    coroutine.close()
 
 
 def _error_of(task: asyncio.Task[Any]) -> BaseException | None:
