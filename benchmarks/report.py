@@ -13,6 +13,7 @@ RATIO_TABLES = {
     "socket ratios": {"echo", "shapes", "idle", "bulk"},
     "thread ratios": {"ping_pong", "tls", "cores", "handler_time"},
     "call ratios": {"calls", "queues", "broadcast"},
+    "backend ratios": {"backend"},
     "asgi ratios": {"asgi"},
 }
 _NAMED_PEERS = (*PEERS, "asyncio", "trio", "aiologic", "culsans")
@@ -49,7 +50,7 @@ def show_rows(rows, results):
         if ratios := row.ratios(cases):
             earlier = row.ratios(cases, BASELINE)
             baseline = f"baseline {with_range(earlier)}  " if earlier else ""
-            print(f"{row.name:21} {with_range(ratios)}  {baseline}against {row.best_peer(cases)}")
+            print(f"{row.name:30} {with_range(ratios)}  {baseline}against {row.best_peer(cases)}")
 
 
 def ratio_table(results, suites):

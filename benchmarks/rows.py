@@ -3,7 +3,16 @@
 import statistics
 from typing import NamedTuple
 
-from .suites import HANDLER_MICROSECONDS, PIPELINE, PROTOCOL, QUEUE_SIZES, STREAM, TRIO_STREAM
+from .suites import (
+    ANYIO_PEERS,
+    ANYIO_PROGRAMS,
+    HANDLER_MICROSECONDS,
+    PIPELINE,
+    PROTOCOL,
+    QUEUE_SIZES,
+    STREAM,
+    TRIO_STREAM,
+)
 
 BASELINE = " (baseline)"
 
@@ -137,6 +146,15 @@ def calls_rows():
         yield f"{name}-uvloop", "The same", ours, *only("uvloop", f"{name} uvloop")
 
 
+def backend_rows():
+    for python, label, suffix in ("gil", "", ""), ("free", ", 3.14t", "-free"):
+        for program, work in ANYIO_PROGRAMS.items():
+            case = f"{python} {program} {{}}"
+            peers = best("the best anyio", case, ANYIO_PEERS)
+            name = f"anyio-{program.replace('_', '-')}{suffix}"
+            yield name, work + label, case.format("loopgroup"), *peers, "cpu_us"
+
+
 def queues_rows():
     for python, label in ("gil", "GIL on"), ("free", "3.14t"):
         for size in QUEUE_SIZES:
@@ -166,7 +184,8 @@ ROWS = [
     Row(name, rows.__name__.removesuffix("_rows"), *rest)
     for rows in (
         *(echo_rows, shapes_rows, idle_rows, bulk_rows, ping_pong_rows, tls_rows),
-        *(cores_rows, handler_time_rows, calls_rows, queues_rows, broadcast_rows, asgi_rows),
+        *(cores_rows, handler_time_rows, calls_rows, backend_rows, queues_rows),
+        *(broadcast_rows, asgi_rows),
     )
     for name, *rest in rows()
 ]

@@ -114,6 +114,29 @@ def calls(bench):
     return cases
 
 
+# Each is a function of anyio_programs.py, and gets a row for each Python.
+ANYIO_PROGRAMS = {
+    "timeout": "`move_on_after` round a checkpoint",
+    "lock": "An uncontended `Lock`",
+    "ten_tasks": "Start ten tasks and join them",
+    "cancel_group": "Cancel a task group with a waiting child",
+    "memory_stream": "anyio's memory stream",
+    "fastapi_middleware": "FastAPI with an `http` middleware, called in process",
+}
+ANYIO_PEERS = ("uvloop", "zuvloop", "trio")
+
+
+def backend(bench):
+    return {
+        f"{python} {program} {library}": partial(
+            bench.script, "anyio_programs.py", program, library, python=python
+        )
+        for python in ("gil", "free")
+        for program in ANYIO_PROGRAMS
+        for library in ("loopgroup", *ANYIO_PEERS)
+    }
+
+
 def queues(bench):
     run = partial(bench.script, "queues.py")
     return {
@@ -202,6 +225,7 @@ SUITES = {
         cores,
         handler_time,
         calls,
+        backend,
         queues,
         broadcast,
         scale,
@@ -209,4 +233,4 @@ SUITES = {
     )
 } | FASTAPI
 # A million items take a while, and wrk cannot run for less than a second.
-MOST_ROUNDS = {"scale": 1, "asgi": 5} | dict.fromkeys(FASTAPI, 9)
+MOST_ROUNDS = {"scale": 1, "backend": 40, "asgi": 5} | dict.fromkeys(FASTAPI, 9)
