@@ -250,9 +250,16 @@ def libraries(session):
 
 @nox.session
 def apps(session):
-    """FastAPI, Django, Litestar and sse-starlette in each mode. Needs PostgreSQL and Redis."""
+    """Apps on popular frameworks, in each mode; gunicorn; HTTP/2. Needs PostgreSQL and Redis."""
     install(session, *requirements("apps"))
     session.run("pytest", "-q", "-n", "2", "compat/apps", *session.posargs)
+
+
+@nox.session(python="3.14t")
+def apps_free_threaded(session):
+    """The apps that keep sessions in memory, with no flags, on free-threaded Python."""
+    install(session, *requirements("session-apps"))
+    session.run("pytest", "-q", "compat/apps/test_sessions.py", *session.posargs)
 
 
 @nox.session(python=["3.14t", "3.15"])

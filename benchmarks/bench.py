@@ -130,11 +130,14 @@ class Bench:
             if result.pop("failed"):
                 raise SystemExit(f"requests failed under {command}")
             family = [server, *server.children(recursive=True)]
-            return result | {"mib": sum(one.memory_full_info().uss for one in family) / 2**20}
+            # Not the private memory, which would leave out all that forked workers share.
+            return result | {"mib": sum(one.memory_full_info().pss for one in family) / 2**20}
 
         with contextlib.ExitStack() as stack:
             if path == "/database":
                 variables["DATABASE_URL"] = stack.enter_context(web.database())
+            if path == "/sqlite":
+                variables["SQLITE_FILE"] = web.sqlite_file(self.scratch)
             server = stack.enter_context(_process(command, env=variables))
             if not is_right(body := web.first_answer(server, port, path)):
                 raise SystemExit(f"{command} answered {body}")

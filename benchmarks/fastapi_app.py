@@ -1,11 +1,14 @@
-"""Twenty rows, validated and serialised by FastAPI: from memory, or from $DATABASE_URL."""
+"""Twenty rows, validated and serialised by FastAPI: from memory, $SQLITE_FILE or $DATABASE_URL."""
 
 import contextlib
 import datetime
 import os
+import queue
+import sqlite3
+from typing import Annotated
 
 import asyncpg
-from fastapi import FastAPI, Request
+from fastapi import Depends, FastAPI, Request
 from pydantic import BaseModel
 
 ROWS = [
@@ -36,6 +39,28 @@ app = FastAPI(lifespan=lifespan)
 @app.get("/rows", response_model=list[Item])
 async def rows(limit: int = 20):
     return ROWS[:limit]
+
+
+idle_connections = queue.SimpleQueue()
+
+
+def sqlite_connection():
+    """Lent from a pool, as an ORM's session is."""
+    try:
+        connection = idle_connections.get_nowait()
+    except queue.Empty:
+        connection = sqlite3.connect(os.environ["SQLITE_FILE"], check_same_thread=False)
+        connection.row_factory = sqlite3.Row
+    try:
+        yield connection
+    finally:
+        idle_connections.put(connection)
+
+
+@app.get("/sqlite", response_model=list[Item])
+def sqlite(connection: Annotated[sqlite3.Connection, Depends(sqlite_connection)], limit: int = 20):
+    found = connection.execute("SELECT * FROM items ORDER BY id LIMIT ?", (limit,))
+    return [dict(row) for row in found]
 
 
 @app.get("/database", response_model=list[Item])

@@ -132,14 +132,19 @@ def fastapi_table(cases):
     def against(peer, name):
         return with_range(Row("", "", "", name, "", (f"{peer} --workers 2",)).ratios(cases))
 
+    def memory(runs):
+        share = median(runs, "mib") / median(cases["uvicorn --workers 2"], "mib")
+        return f"{median(runs, 'mib'):.0f} ({share:.0%})"
+
+    speed = ["Thousand requests a second", "Against uvicorn", "Against granian"]
     return table(
-        ["Server", "Thousand requests a second", "Against uvicorn", "Against granian", "MiB"],
+        ["Server", *speed, "MiB (of uvicorn's)"],
         [
             (
                 f"`{name}`",
                 with_range([run["rate"] / 1000 for run in runs], 1),
                 *(against(peer, name) if name[0] == "-" else "" for peer in ("uvicorn", "granian")),
-                f"{median(runs, 'mib'):.0f}",
+                memory(runs),
             )
             for name, runs in cases.items()
         ],

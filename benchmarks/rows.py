@@ -180,6 +180,18 @@ def asgi_rows():
     yield "asgi-workers", "The same", ours, *workers
 
 
+def fastapi_rows():
+    """A ratio of memory is the peer's over ours, so that more is better in every row."""
+    for kind, path in ("def", "sqlite"), ("async", "rows"):
+        for label, python, ours in ("", "gil", "--workers 2"), ("-free", "free", "--loops 2"):
+            suite, name = f"fastapi_{path}_{python}", f"fastapi-{kind}{label}"
+            work = f"FastAPI's `{kind}` endpoint, `{ours}`"
+            uvicorn, granian = only("uvicorn --workers 2"), only("granian --workers 2")
+            yield Row(name, suite, work, ours, *uvicorn)
+            yield Row(f"{name}-granian", suite, "The same", ours, *granian)
+            yield Row(f"{name}-memory", suite, "Its memory", ours, *uvicorn, "mib")
+
+
 ROWS = [
     Row(name, rows.__name__.removesuffix("_rows"), *rest)
     for rows in (
@@ -188,4 +200,4 @@ ROWS = [
         *(broadcast_rows, asgi_rows),
     )
     for name, *rest in rows()
-]
+] + list(fastapi_rows())

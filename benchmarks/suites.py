@@ -210,7 +210,7 @@ FASTAPI = {
         bench, python, f"/{path}", *FASTAPI_MODES[python]
     )
     for python in FASTAPI_MODES
-    for path in ("rows", "database")
+    for path in ("sqlite", "rows", "database")
 }
 
 SUITES = {

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import sqlite3
 import time
 
 from compat.apps import servers
@@ -13,7 +14,12 @@ INSERT INTO items
 SELECT n, 'item ' || n, n * 1.5, date '2019-12-31' + n FROM generate_series(1, 1000) AS n;
 ANALYZE items;
 """
-
+SQLITE_ITEMS = """
+CREATE TABLE IF NOT EXISTS items (id integer PRIMARY KEY, name text, price real, added text);
+WITH RECURSIVE series(n) AS (VALUES (1) UNION ALL SELECT n + 1 FROM series WHERE n < 1000)
+INSERT OR IGNORE INTO items
+SELECT n, 'item ' || n, n * 1.5, date('2019-12-31', n || ' days') FROM series;
+"""
 
 _running = []
 
@@ -31,6 +37,14 @@ def database():
             yield url
         finally:
             _running.clear()
+
+
+def sqlite_file(folder):
+    """The same rows as in the other database."""
+    path = folder / "items.sqlite"
+    with contextlib.closing(sqlite3.connect(path)) as connection:
+        connection.executescript(SQLITE_ITEMS)
+    return str(path)
 
 
 def has_twenty_rows(body):

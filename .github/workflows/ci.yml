@@ -22,7 +22,7 @@ jobs:
           - { python: "3.14", sessions: "matrix-3.14 lint api types docs anyio_suite libraries apps" }
           # websockets' tests come from a Debian mirror, which this runner lacks.
           - { python: "3.14", sessions: "library_suites -- aiohttp aiosmtpd" }
-          - { python: "3.14t", sessions: "matrix-3.14t soak-3.14t" }
+          - { python: "3.14t", sessions: "matrix-3.14t apps_free_threaded soak-3.14t" }
           - { python: "3.15", sessions: "matrix-3.15 soak-3.15" }
     steps:
       - uses: actions/checkout@v7

@@ -1,4 +1,4 @@
-"""A PostgreSQL and a Redis of our own, on loopback, in a temporary folder."""
+"""Where the apps are; and a PostgreSQL and a Redis of our own, on loopback."""
 
 import contextlib
 import os
@@ -9,6 +9,8 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+
+SITES = Path(__file__).parent / "sites"
 
 
 def find(program, package):

@@ -6,16 +6,15 @@ import json
 import re
 import signal
 import time
-from pathlib import Path
 
 import pytest
 import redis
 import servers
 from processes import asgi, ask, connect, get
+from servers import SITES
 from support import BACKSTOP, block_until
 from websockets.sync.client import connect as open_websocket
 
-SITES = Path(__file__).parent / "sites"
 CLIENTS, ROUNDS = 8, 25
 MODES = {
     "one loop": ["--loops", 1],
