@@ -15,6 +15,7 @@ from .._tasks.task_group import TaskGroup
 from .._tasks.tickets import give_up_all
 from .._tasks.tree import LoopTasks
 from . import adapters, threads, twins
+from .sockets import datagrams, listeners, opening, unix
 from .table import BackendTable
 
 _Inherited: Any = AsyncIOBackend  # Its methods are class methods, and ours need no class.
@@ -48,6 +49,21 @@ class LoopGroupBackend(_Inherited):  # type: ignore[misc]
     check_cancelled = staticmethod(threads.check_cancelled)
 
     # ---- Sockets ----
+    # wait_readable, wait_writable and notify_closing are inherited: they are one add_reader each.
+
+    connect_tcp = staticmethod(opening.connect_tcp)
+    connect_unix = staticmethod(opening.connect_unix)
+    create_tcp_listener = staticmethod(listeners.TCPSocketListener)
+    create_unix_listener = staticmethod(listeners.UNIXSocketListener)
+    create_udp_socket = staticmethod(opening.create_udp_socket)
+    create_unix_datagram_socket = staticmethod(opening.create_unix_datagram_socket)
+    wrap_stream_socket = staticmethod(opening.wrap_stream_socket)
+    wrap_listener_socket = staticmethod(opening.wrap_listener_socket)
+    wrap_unix_stream_socket = opening.wrapping_in(unix.UNIXSocketStream)
+    wrap_udp_socket = opening.wrapping_in(datagrams.UDPSocket)
+    wrap_connected_udp_socket = opening.wrapping_in(datagrams.ConnectedUDPSocket)
+    wrap_unix_datagram_socket = opening.wrapping_in(datagrams.UNIXDatagramSocket)
+    wrap_connected_unix_datagram_socket = opening.wrapping_in(datagrams.ConnectedUNIXDatagramSocket)
 
 
 def attach(loop: Any) -> None:

@@ -1,0 +1,88 @@
+"""A TCP stream's calls from outside its own loop, which the wrong-thread policy may refuse."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextvars import Context
+from typing import Any, TypeVar
+
+import anyio
+from anyio.lowlevel import checkpoint_if_cancelled
+
+from ..._compat.asyncio import running_loop
+from ..._turn.callbacks import new_handle
+from ..._turn.wrong_thread import refusal
+from .stream_io import StreamIO
+
+T = TypeVar("T")
+
+
+async def receive(io: StreamIO, max_bytes: int) -> bytes:
+    # The bytes stay where they are until this task has them, so a cancellation loses none.
+    data = await _run_on_own_loop(io, "stream.receive()", _peek, io, max_bytes)
+    io.skip(len(data))
+    return data
+
+
+async def _peek(io: StreamIO, max_bytes: int) -> bytes:
+    arrival = io.begin_receive()
+    try:
+        await arrival
+    finally:
+        io.end_receive()
+    return io.peek(max_bytes)
+
+
+async def send(io: StreamIO, method: Callable[[Any], Coroutine[Any, Any, None]], item: Any) -> None:
+    await checkpoint_if_cancelled()
+    copy = bytes(item) if isinstance(item, bytearray | memoryview) else item
+    await _run_on_own_loop(io, "stream.send()", method, copy)
+
+
+async def send_eof(io: StreamIO, method: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    await _run_on_own_loop(io, "stream.send_eof()", method)
+
+
+def close(io: StreamIO) -> None:
+    callbacks = io.connection.turn.callbacks
+    if callbacks.is_foreign():
+        callbacks.complain("stream.aclose()")
+        close_soon(io)
+    elif io.loop.is_closed():
+        close_soon(io)
+    else:  # Its loop is not running, so nobody else is using the connection.
+        io.close()
+
+
+def close_soon(io: StreamIO) -> None:
+    """From any thread, and from a finalizer, which may have interrupted the loop's own work."""
+    if not io.connection.turn.callbacks.post(new_handle(io.close, (), Context())):
+        io.is_closed = True
+        io.connection.sock.close()
+
+
+async def _run_on_own_loop(
+    io: StreamIO, call: str, fn: Callable[..., Coroutine[Any, Any, T]], *args: Any
+) -> T:
+    callbacks = io.connection.turn.callbacks
+    if io.is_closed:
+        raise anyio.ClosedResourceError
+    if not callbacks.is_foreign():
+        state = "closed" if io.loop.is_closed() else "not running"
+        raise RuntimeError(
+            f"{call}: the event loop that opened this stream is {state}. Open a new stream, or a "
+            "new client, on the loop that uses it."
+        )
+    if running_loop() is None:  # Under trio.
+        raise refusal(call, callbacks.thread_id)
+    callbacks.complain(call)
+    outcome = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(fn(*args), io.loop))
+    try:
+        await asyncio.wait([outcome])  # Awaited directly, its cancellation would pass for ours.
+        if outcome.cancelled():
+            raise anyio.BrokenResourceError("the stream's loop has shut down")
+        return outcome.result()
+    finally:
+        outcome.cancel()
+        del outcome  # Its exception has this frame.
