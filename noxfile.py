@@ -236,7 +236,7 @@ def cpython_suite(session):
 
 @nox.session
 def library_suites(session):
-    """The same for aiohttp's, aiosmtpd's and websockets' tests. Needs Debian's apt-get."""
+    """The same for aiohttp, aiosmtpd, httpcore, httpx and websockets. Needs Debian's apt-get."""
     install(session, *requirements("library-suites"))
     session.run("python", "compat/library_suites.py", *session.posargs)
 

@@ -108,6 +108,16 @@ class Bench:
             with self._program(load, **timing) as measure:
                 yield measure
 
+    @contextlib.contextmanager
+    def http_client(self, library, *, python="gil"):
+        port = _free_port()
+        command = [self._python("gil"), HERE / "echo_server.py", "protocol", "uvloop", port]
+        with (
+            _server([*command, "--http"], port),
+            self.script("http_client.py", library, port, python=python, stretch=3) as measure,
+        ):
+            yield measure
+
     def ping_pong(self, library, threads, *, python="gil", style="protocol", burn_us=0):
         steps = self.steps(python, burn_us)
         arguments = style, library, threads, steps, self.certificate

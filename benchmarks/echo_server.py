@@ -32,6 +32,13 @@ class EchoProtocol(asyncio.Protocol):
         self.transport.write(data)
 
 
+class HelloProtocol(EchoProtocol):
+    """HTTP, for requests without a body that arrive whole."""
+
+    def data_received(self, data):
+        self.transport.write(b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\nhello")
+
+
 class EchoDatagrams(asyncio.DatagramProtocol):
     def connection_made(self, transport):
         self.transport = transport
@@ -82,9 +89,8 @@ def serve_protocol(library, options, tls):
         if options.udp:
             server, _ = await loop.create_datagram_endpoint(EchoDatagrams, (HOST, options.port))
         else:
-            server = await loop.create_server(
-                EchoProtocol, HOST, options.port, ssl=tls, backlog=4096
-            )
+            protocol = HelloProtocol if options.http else EchoProtocol
+            server = await loop.create_server(protocol, HOST, options.port, ssl=tls, backlog=4096)
         with contextlib.closing(server):
             await loop.create_future()
 
@@ -128,6 +134,7 @@ def main():
     parser.add_argument("--spin", type=int, default=0, help="steps of work for each message")
     parser.add_argument("--certificate")
     parser.add_argument("--udp", action="store_true")
+    parser.add_argument("--http", action="store_true", help="a protocol answers, and does not echo")
     options = parser.parse_args()
     tls = None
     if options.certificate:

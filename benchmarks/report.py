@@ -10,7 +10,7 @@ from .suites import FASTAPI, ITEM_COUNTS, LOOP_COUNTS, PEERS, SERVERS, TIMER_COU
 DOCS = Path(__file__).parent.parent / "docs"
 # The suites whose rows stand at each marker of the manual.
 RATIO_TABLES = {
-    "socket ratios": {"echo", "shapes", "idle", "bulk"},
+    "socket ratios": {"echo", "shapes", "http_client", "idle", "bulk"},
     "thread ratios": {"ping_pong", "tls", "cores", "handler_time"},
     "call ratios": {"calls", "queues", "broadcast"},
     "backend ratios": {"backend"},

@@ -4,6 +4,7 @@ import statistics
 from typing import NamedTuple
 
 from .suites import (
+    ANYIO,
     ANYIO_PEERS,
     ANYIO_PROGRAMS,
     HANDLER_MICROSECONDS,
@@ -60,8 +61,11 @@ def echo_rows():
     yield "stream", "Stream echo", STREAM, *anyios
     yield "stream-c", "The same", STREAM, *only("C on epoll")
     yield "trio", 'Stream echo with `library="trio"`', TRIO_STREAM, *only("anyio on trio")
-    yield "anyio", "Unchanged anyio echo on our loop", "anyio on loopgroup", *anyios
-    yield "anyio-uvloop", "The same", "anyio on loopgroup", *only("anyio on uvloop")
+    yield "anyio", "Unchanged anyio echo on our loop", ANYIO, *anyios
+    yield "anyio-uvloop", "The same", ANYIO, *only("anyio on uvloop")
+    yield "anyio-trio", "The same", ANYIO, *only("anyio on trio")
+    free = best("the best anyio", "anyio on {} (3.14t)", ["uvloop", "zuvloop"])
+    yield "anyio-free", "The same on 3.14t", f"{ANYIO} (3.14t)", *free
     yield "pipeline", "Pipeline echo, for each CPU second", PIPELINE, *protocols, "cpu_us"
     yield "protocol", "Protocol echo, for each CPU second", PROTOCOL, *protocols, "cpu_us"
 
@@ -70,18 +74,28 @@ def shapes_rows():
     uvloop = "protocol on uvloop"
     for name, shape, style, ours, theirs in [
         ("lone-stream", "One connection", "stream", STREAM, "anyio on uvloop"),
+        ("lone-anyio", "One connection", "unchanged anyio", ANYIO, "anyio on uvloop"),
         ("lone-trio", "One connection", "trio stream", TRIO_STREAM, "anyio on trio"),
         ("lone-protocol", "One connection", "protocol", PROTOCOL, uvloop),
         ("short-stream", "A connection a message", "stream", STREAM, uvloop),
+        ("short-anyio", "A connection a message", "unchanged anyio", ANYIO, "anyio on uvloop"),
         ("short-pipeline", "A connection a message", "pipeline", PIPELINE, uvloop),
         ("short-protocol", "A connection a message", "protocol", PROTOCOL, uvloop),
         ("large-stream", "64 KiB", "stream", STREAM, "anyio on uvloop"),
+        ("large-anyio", "64 KiB", "unchanged anyio", ANYIO, "anyio on uvloop"),
         ("large-pipeline", "64 KiB", "pipeline", PIPELINE, uvloop),
         ("large-protocol", "64 KiB", "protocol", PROTOCOL, uvloop),
         ("udp-pipeline", "UDP", "pipeline", PIPELINE, uvloop),
         ("udp-protocol", "UDP", "protocol", PROTOCOL, uvloop),
     ]:
         yield name, f"{shape}: {style}", f"{shape}: {ours}", *only(theirs, f"{shape}: {theirs}")
+
+
+def http_client_rows():
+    work = "An httpx client, 8 callers, for each CPU second"
+    for name, label, python in ("httpx", work, "gil"), ("httpx-free", "The same on 3.14t", "free"):
+        peers = best("the best anyio", python + " {}", ["uvloop", "zuvloop", "trio"])
+        yield name, label, f"{python} loopgroup", *peers, "cpu_us"
 
 
 def idle_rows():
@@ -195,7 +209,7 @@ def fastapi_rows():
 ROWS = [
     Row(name, rows.__name__.removesuffix("_rows"), *rest)
     for rows in (
-        *(echo_rows, shapes_rows, idle_rows, bulk_rows, ping_pong_rows, tls_rows),
+        *(echo_rows, shapes_rows, http_client_rows, idle_rows, bulk_rows, ping_pong_rows, tls_rows),
         *(cores_rows, handler_time_rows, calls_rows, backend_rows, queues_rows),
         *(broadcast_rows, asgi_rows),
     )

@@ -15,6 +15,7 @@ STREAM = "loopgroup, stream handler"
 TRIO_STREAM = "loopgroup, stream handler, trio"
 PIPELINE = "loopgroup, pipeline"
 PROTOCOL = "protocol on loopgroup"
+ANYIO = "anyio on loopgroup"
 SERVERS = {
     STREAM: ("stream",),
     TRIO_STREAM: ("stream", "trio"),
@@ -29,6 +30,8 @@ def echo(bench):
     cases = {name: partial(bench.echo, *server) for name, server in SERVERS.items()}
     cases[f"{STREAM} (3.14t)"] = partial(bench.echo, "stream", python="free")
     cases["tonio (3.14t)"] = partial(bench.echo, "native", "tonio", python="free")
+    for library in ("loopgroup", "uvloop", "zuvloop"):
+        cases[f"anyio on {library} (3.14t)"] = partial(bench.echo, "anyio", library, python="free")
     cases["C on epoll"] = partial(bench.floor)
     if bench.has_netty:
         cases["Netty"] = partial(bench.netty)
@@ -36,7 +39,7 @@ def echo(bench):
 
 
 def shapes(bench):
-    usual = [PIPELINE, PROTOCOL, "protocol on uvloop", STREAM, "anyio on uvloop"]
+    usual = [PIPELINE, PROTOCOL, "protocol on uvloop", STREAM, "anyio on uvloop", ANYIO]
     loads = {
         "One connection": ({"connections": 1}, [*usual, TRIO_STREAM, "anyio on trio"]),
         "A connection a message": ({"mode": "reconnect"}, usual),
@@ -48,6 +51,14 @@ def shapes(bench):
         f"{shape}: {name}": partial(bench.echo, *SERVERS[name], **load)
         for shape, (load, servers) in loads.items()
         for name in servers
+    }
+
+
+def http_client(bench):
+    return {
+        f"{python} {library}": partial(bench.http_client, library, python=python)
+        for python in ("gil", "free")
+        for library in ("loopgroup", "uvloop", "zuvloop", "trio")
     }
 
 
@@ -218,6 +229,7 @@ SUITES = {
     for suite in (
         echo,
         shapes,
+        http_client,
         idle,
         bulk,
         ping_pong,

@@ -1,4 +1,4 @@
-"""aiohttp's, aiosmtpd's and websockets' own tests: `python compat/library_suites.py [name...]`.
+"""Other libraries' own tests: `python compat/library_suites.py [name...]`.
 
 A test counts against us if it fails on our loop and not on the stock one, or if our loop's
 exception handler hears of an error that the stock one's does not. The tests are fetched at each
@@ -71,6 +71,21 @@ SUITES = {
         left_out=["test_eof_received"],  # It can hang on the stock loop too.
         options=["-p", "pytest_mock"],
         import_from=".",
+    ),
+    "httpcore": Suite(
+        functools.partial(fetch_from_pypi, "httpcore"),
+        # Most of these have a mock network, but its pool is built on anyio's scopes and locks.
+        ["tests/_async", "tests/test_cancellations.py"],
+        at_least=60,
+        left_out=["trio"],  # No loop of ours would run.
+        options=["-p", "anyio.pytest_plugin", "-p", "pytest_httpbin.plugin"],
+    ),
+    "httpx": Suite(
+        functools.partial(fetch_from_pypi, "httpx"),
+        ["tests/client/test_async_client.py", "tests/test_timeouts.py"],
+        at_least=25,
+        left_out=["test_connect_timeout", "trio"],
+        options=["-p", "anyio.pytest_plugin"],
     ),
     "websockets": Suite(
         # Its releases on PyPI have no tests.

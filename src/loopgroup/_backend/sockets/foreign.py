@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Coroutine
 from contextvars import Context
 from typing import Any, TypeVar
@@ -57,32 +58,62 @@ def close(io: StreamIO) -> None:
 
 def close_soon(io: StreamIO) -> None:
     """From any thread, and from a finalizer, which may have interrupted the loop's own work."""
-    if not io.connection.turn.callbacks.post(new_handle(io.close, (), Context())):
+    if not _post(io, io.close):
         io.is_closed = True
         io.connection.sock.close()
 
 
 async def _run_on_own_loop(
-    io: StreamIO, call: str, fn: Callable[..., Coroutine[Any, Any, T]], *args: Any
+    io: StreamIO, name: str, fn: Callable[..., Coroutine[Any, Any, T]], *args: Any
 ) -> T:
     callbacks = io.connection.turn.callbacks
     if io.is_closed:
         raise anyio.ClosedResourceError
+    io.require_open()
     if not callbacks.is_foreign():
         state = "closed" if io.loop.is_closed() else "not running"
         raise RuntimeError(
-            f"{call}: the event loop that opened this stream is {state}. Open a new stream, or a "
+            f"{name}: the event loop that opened this stream is {state}. Open a new stream, or a "
             "new client, on the loop that uses it."
         )
     if running_loop() is None:  # Under trio.
-        raise refusal(call, callbacks.thread_id)
-    callbacks.complain(call)
-    outcome = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(fn(*args), io.loop))
+        raise refusal(name, callbacks.thread_id)
+    callbacks.complain(name)
+    call = _Call()
+    io.loop.call_soon_threadsafe(call.start, fn, args)
     try:
-        await asyncio.wait([outcome])  # Awaited directly, its cancellation would pass for ours.
-        if outcome.cancelled():
-            raise anyio.BrokenResourceError("the stream's loop has shut down")
-        return outcome.result()
-    finally:
-        outcome.cancel()
-        del outcome  # Its exception has this frame.
+        await call.ended.wait()
+    except BaseException:
+        _post(io, call.cancel)  # At once, so that it is ahead of this task's next call.
+        raise
+    if call.task.cancelled():
+        raise anyio.BrokenResourceError("the stream's loop has shut down")
+    result: T = call.task.result()
+    return result
+
+
+class _Call:
+    """A task on the stream's loop, which the caller's loop waits for."""
+
+    task: asyncio.Task[Any]  # The stream's loop only, until `ended` is set.
+
+    def __init__(self) -> None:
+        self._callers_loop = asyncio.get_running_loop()
+        self.ended = asyncio.Event()  # The caller's loop only.
+
+    def start(self, fn: Callable[..., Coroutine[Any, Any, Any]], args: tuple[Any, ...]) -> None:
+        self.task = asyncio.Task(fn(*args))
+        self.task.add_done_callback(self._report)
+
+    def cancel(self) -> None:
+        self.task.cancel()
+
+    def _report(self, task: asyncio.Task[Any]) -> None:
+        if not task.cancelled():
+            task.exception()  # If the caller has left, its next call meets the same.
+        with contextlib.suppress(RuntimeError):  # Its loop has closed.
+            self._callers_loop.call_soon_threadsafe(self.ended.set)
+
+
+def _post(io: StreamIO, fn: Callable[[], None]) -> bool:
+    return io.connection.turn.callbacks.post(new_handle(fn, (), Context()))

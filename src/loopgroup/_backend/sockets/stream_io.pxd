@@ -7,7 +7,6 @@ from ..._tasks.checkpoints cimport cancel_shielded_checkpoint, checkpoint
 cdef object Future, running_loop
 cdef int BY_USER
 
-@cython.final
 cdef class StreamIO(Receiver):
     cdef readonly object loop  # Set once.
     cdef readonly Connection connection  # Set once.

@@ -144,6 +144,7 @@ class StreamIO(Receiver):
     # ---- Ending ----
 
     def require_open(self) -> None:
+        """From any thread."""
         if self.connection.closing:
             self._raise_for_ending()
 
