@@ -77,7 +77,7 @@ SUITES = {
         # Most of these have a mock network, but its pool is built on anyio's scopes and locks.
         ["tests/_async", "tests/test_cancellations.py"],
         at_least=60,
-        left_out=["trio"],  # No loop of ours would run.
+        left_out=["trio", "test_connection_pool_concurrency"],  # They run on trio alone.
         options=["-p", "anyio.pytest_plugin", "-p", "pytest_httpbin.plugin"],
     ),
     "httpx": Suite(
