@@ -226,18 +226,28 @@ Epoll_receive_datagrams(PyObject *object, PyObject *args)
     return receive_datagrams(args, caller->arena, caller->arena_size);
 }
 
+static int
+as_int(PyObject *number, int *result)
+{
+    long value = PyLong_AsLong(number);
+    if (value != (int)value) {
+        PyErr_SetString(PyExc_OverflowError, "too large for a descriptor or an interest");
+    }
+    *result = (int)value;
+    return PyErr_Occurred() ? -1 : 0;
+}
+
 static PyObject *
-Epoll_watch(PyObject *object, PyObject *args)
+Epoll_watch(PyObject *object, PyObject *const *args, Py_ssize_t nargs)
 {
     Epoll *self = (Epoll *)object;
     int fd, before, interest;
-    PyObject *sock;
-    if (!PyArg_ParseTuple(args, "iiiO", &fd, &before, &interest, &sock)) {
+    if (check_count(nargs, 4) < 0 || as_int(args[0], &fd) < 0 || as_int(args[1], &before) < 0 ||
+        as_int(args[2], &interest) < 0) {
         return NULL;
     }
-    PyObject *receiver = interest & RECEIVE ? sock : NULL;
-    if ((before ^ interest) == RECEIVE) { /* A transport may pause and resume for each message. */
-        note_receiver(&self->registry, fd, receiver);
+    if ((before ^ interest) == RECEIVE) { /* A stream may pause and resume for each message. */
+        note_received(&self->registry, fd, (interest & RECEIVE) != 0);
         Py_RETURN_NONE;
     }
     struct epoll_event event = {
@@ -249,9 +259,10 @@ Epoll_watch(PyObject *object, PyObject *args)
     if (epoll_ctl(self->epoll_fd, operation, fd, &event) < 0 && interest) {
         return PyErr_SetFromErrno(PyExc_OSError);
     }
-    if (note_registration(&self->registry, event.data.u64, receiver) < 0) {
+    if (note_registration(&self->registry, event.data.u64, args[3]) < 0) {
         return NULL;
     }
+    note_received(&self->registry, fd, (interest & RECEIVE) != 0);
     Py_RETURN_NONE;
 }
 
@@ -346,7 +357,7 @@ Epoll_name(PyObject *Py_UNUSED(object), void *Py_UNUSED(closure))
 }
 
 static PyMethodDef methods[] = {
-    {"watch", Epoll_watch, METH_VARARGS, NULL},
+    {"watch", (PyCFunction)(void (*)(void))Epoll_watch, METH_FASTCALL, NULL},
     {"send", (PyCFunction)(void (*)(void))Epoll_send, METH_FASTCALL, NULL},
     {"send_one", (PyCFunction)(void (*)(void))Epoll_send_one, METH_FASTCALL, NULL},
     {"accept", Epoll_accept, METH_O, NULL},

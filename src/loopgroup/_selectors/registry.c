@@ -8,7 +8,7 @@ typedef struct {
 
 typedef struct Registration {
     uint64_t tag;
-    PyObject *sock; /* Owned; or NULL, if it is not read here or cannot be checked. */
+    PyObject *sock; /* Owned; or NULL, if it cannot be checked. */
     int is_received;
 } Registration;
 
@@ -50,17 +50,17 @@ note_registration(Registry *registry, uint64_t tag, PyObject *sock)
         return -1;
     }
     registry->by_fd[fd].tag = TAG_INTEREST(tag) ? tag : 0;
-    note_receiver(registry, fd, sock);
+    registry->by_fd[fd].is_received = 0;
+    int is_checkable = TAG_INTEREST(tag) && peek_descriptor(sock) == fd;
+    Py_XSETREF(registry->by_fd[fd].sock, is_checkable ? Py_NewRef(sock) : NULL);
     return 0;
 }
 
 void
-note_receiver(Registry *registry, int fd, PyObject *sock)
+note_received(Registry *registry, int fd, int is_received)
 {
     if (fd >= 0 && fd < registry->capacity) {
-        int is_checkable = sock != NULL && peek_descriptor(sock) == fd;
-        registry->by_fd[fd].is_received = sock != NULL;
-        Py_XSETREF(registry->by_fd[fd].sock, is_checkable ? Py_NewRef(sock) : NULL);
+        registry->by_fd[fd].is_received = is_received;
     }
 }
 

@@ -19,10 +19,10 @@ typedef struct {
     uint32_t serial;
 } Registry;
 
-/* `sock` is the object to check before each read, or NULL if the descriptor is not read here. */
+/* `sock` is the object to check before each read or send, or None. */
 int note_registration(Registry *registry, uint64_t tag, PyObject *sock);
-/* Change only that. */
-void note_receiver(Registry *registry, int fd, PyObject *sock);
+/* Whether the descriptor is read here. After a registration it is not. */
+void note_received(Registry *registry, int fd, int is_received);
 void clear_registry(Registry *registry);
 
 /* Ask the socket every time. If it was closed behind our back it answers -1, while a
