@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from comparison import Result, Variant, compare, fetch_from_pypi, run_variants
+from comparison import STOCK, Result, Variant, compare, fetch_from_pypi, run_variants
 
 # These look up outside names, or bind other interfaces.
 BEYOND_LOOPBACK = {
@@ -32,6 +32,8 @@ BEYOND_LOOPBACK = {
 }
 # anyio marks all of these classes "network", but the rest of their tests stay on loopback.
 ON_LOOPBACK = {"TestConnectedUDPSocket", "TestTCPListener", "TestUDPSocket"}
+# These reach into anyio's asyncio backend by name. tests/backend checks the same of ours.
+EXCUSED = {"test_cancelled_receive_pauses_reading": "it asks the stream's _transport"}
 
 
 def localhost_has_ipv6() -> bool:
@@ -131,7 +133,9 @@ def main() -> int:
                 "PYTHONDONTWRITEBYTECODE": "",
             },
         )
-    return compare(results, exceptions={}, at_least=700)
+    names = {test: test.partition("[")[0].rpartition("::")[2] for test in results[STOCK]}
+    exceptions = {test: EXCUSED[name] for test, name in names.items() if name in EXCUSED}
+    return compare(results, exceptions, at_least=700)
 
 
 if __name__ == "__main__":
