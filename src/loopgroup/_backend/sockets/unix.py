@@ -32,7 +32,7 @@ class UNIXSocketStream(DirectResource, anyio.abc.UNIXSocketStream):
     async def send(self, item: bytes) -> None:
         await self.direct.write(_Message(item, []).send_rest, self.direct.sock)
 
-    async def send_fds(self, message: bytes, fds: Collection[int | IOBase]) -> None:
+    async def send_fds(self, message: bytes, fds: Collection[int | IOBase | socket.socket]) -> None:
         if not message:
             raise ValueError("message must not be empty")
         if not fds:
