@@ -5,14 +5,12 @@ choice.py imports this once it knows that the installed anyio suits it.
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from .._compat.anyio import AsyncIOBackend, replace_table
 from .._tasks import checkpoints, info, locks
 from .._tasks.scope import new_scope
 from .._tasks.task_group import TaskGroup
-from .._tasks.tickets import give_up_all
 from .._tasks.tree import LoopTasks
 from . import adapters, threads, twins
 from .sockets import datagrams, listeners, opening, unix
@@ -69,8 +67,7 @@ class LoopGroupBackend(_Inherited):  # type: ignore[misc]
 def attach(loop: Any) -> None:
     """Have anyio use this backend whenever `loop` is running."""
     loop.loopgroup_backend = LoopGroupBackend
-    tasks = loop.loopgroup_tasks = LoopTasks(loop, loop.turn)
-    loop.when_closed.append(functools.partial(give_up_all, tasks.tickets))
+    loop.loopgroup_tasks = LoopTasks(loop, loop.turn)
 
 
 adapters.install()

@@ -30,7 +30,8 @@ class ParkingLot:
     def __init__(self, lock: Lock | None = None) -> None:
         if _IS_INTERPRETED:  # Compiled, it is a C mutex, which needs no making and is quicker.
             setattr(self, "_lock", lock or Lock())  # noqa: B010
-        # Any thread, holding _lock. Linked through the waiters, so an empty lot is tiny.
+        # Any thread, holding _lock, but the count may be read as a snapshot. Linked through
+        # the waiters, so an empty lot is tiny.
         self._first: Waiter | None = None
         self._last: Waiter | None = None
         self._count = 0
@@ -51,12 +52,17 @@ class ParkingLot:
         self.append(waiter)
         return waiter
 
-    async def wait(self, waiter: Waiter) -> None:
+    async def wait(self, waiter: Waiter, give_up: Callable[[Waiter], object] | None = None) -> None:
+        """If the wait fails, or its loop closes, this calls `leave()`, or `give_up` instead."""
+        if give_up is None:
+            give_up = self.leave
+        waiter.on_loop_close(give_up)
         try:
             await waiter.wait()
         except BaseException:
-            _leave_whole(self, waiter)
+            _give_up_whole(waiter, give_up)
             raise
+        waiter.end_wait()
 
     def leave(self, waiter: Waiter) -> None:
         """Give up a wait. A wake-up that was already on its way passes to the next in line."""
@@ -73,12 +79,18 @@ class ParkingLot:
 
         A loop's own callback passes its thread's id, which spares its tasks a detour.
         """
-        for woken in range(count):
+        woken = 0
+        while woken < count:
             waiter = self._take_first(_CHOSEN)
             if waiter is None:
-                return woken
-            waiter.wake_from(loop_thread_id)
-        return count
+                break
+            # Not every waiter goes through wait(). Asking is slow, and only matters to the next.
+            if self._count and waiter.has_lost_loop():
+                waiter.place = _GONE
+            else:
+                waiter.wake_from(loop_thread_id)
+                woken += 1
+        return woken
 
     def unpark_all(self, loop_thread_id: int = 0) -> int:
         with self._lock:
@@ -142,8 +154,9 @@ class ParkingLot:
 
 
 @protected
-def _leave_whole(lot: ParkingLot, waiter: Waiter) -> None:
-    lot.leave(waiter)
+def _give_up_whole(waiter: Waiter, give_up: Callable[[Waiter], object]) -> None:
+    if waiter.end_wait():
+        give_up(waiter)
 
 
 async def wait_until(

@@ -7,6 +7,7 @@ cdef class Waiter
 @cython.final
 cdef class Host:
     cdef object token  # Set once.
+    cdef dict waits  # Set once.
     cdef list _due  # Holding _mutex.
     cdef unsigned long thread_id
     cdef bint is_trio, _is_told
@@ -42,6 +43,10 @@ cdef class Waiter:
     cdef prepare(self, Host host)
     cpdef wait(self)
     cdef bint is_parked_on(self, unsigned long thread_id) noexcept
+    @cython.locals(host=Host)
+    cpdef on_loop_close(self, give_up)
+    @cython.locals(waits=dict)
+    cpdef bint end_wait(self) except -1
     cpdef bint is_known_cancelled(self) except -1
     cpdef wake_from(self, unsigned long loop_thread_id)
     cpdef resume(self)

@@ -7,7 +7,7 @@ import threading
 import weakref
 from asyncio import Future, InvalidStateError, get_running_loop
 from asyncio import current_task as current_asyncio_task
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextvars import Context
 from threading import get_ident
 from typing import Any
@@ -19,6 +19,7 @@ from .._clock import monotonic
 from .._compat.asyncio import running_loop
 from .._interrupts import interruptibly, longest_wait
 from .._locks import Lock, is_interpreted
+from .closed_loops import Waits, waits_on
 
 _IS_INTERPRETED = is_interpreted(lambda: None)
 
@@ -26,7 +27,7 @@ _IS_INTERPRETED = is_interpreted(lambda: None)
 class Host:
     """One trio run or asyncio loop, as other threads reach it."""
 
-    __slots__ = ("_due", "_is_told", "_mutex", "is_trio", "thread_id", "token")
+    __slots__ = ("_due", "_is_told", "_mutex", "is_trio", "thread_id", "token", "waits")
 
     _mutex: Lock
 
@@ -37,6 +38,7 @@ class Host:
         self.token = weakref.ref(token)
         self.is_trio = is_trio
         self.thread_id = get_ident()
+        self.waits: Waits | None = None  # Set once, by the host's thread.
         # Any thread, holding _mutex.
         self._due: list[Waiter] = []
         # Each post writes to the socket that also carries the host's signals, so everything
@@ -198,6 +200,24 @@ class Waiter:
     def is_parked_on(self, thread_id: int) -> bool:
         return thread_id == self._host.thread_id and self._parked is not None
 
+    def on_loop_close(self, give_up: Callable[[Any], object]) -> None:
+        """Until end_wait(), closing the task's loop calls `give_up(self)` in its place."""
+        host = self._host
+        if not host.is_trio:  # A trio run does not end before its tasks have.
+            if host.waits is None:
+                host.waits = waits_on(host.token())
+            host.waits[self] = give_up
+
+    def end_wait(self) -> bool:
+        """False if the loop has closed, and this is only the collector closing the task."""
+        waits = self._host.waits
+        return waits is None or waits.pop(self, None) is not None
+
+    def has_lost_loop(self) -> bool:
+        """From any thread."""
+        token = self._host.token()
+        return token is None or (not self._host.is_trio and token.is_closed())
+
     def is_known_cancelled(self) -> bool:
         """Whether its wait is over, though its task has yet to run. Only its thread can tell."""
         if self._host.thread_id != get_ident():
@@ -229,6 +249,9 @@ class Waiter:
             parked.set_result(None)
         except InvalidStateError:
             pass  # The wait was cancelled.
+        except RuntimeError:
+            if not self.has_lost_loop():
+                raise
 
     def _abort(self, _raise_cancel: object) -> trio.lowlevel.Abort:
         self._parked = None
@@ -269,6 +292,9 @@ class ThreadWaiter(Waiter):
         while (left := deadline - monotonic()) > 0:
             if interruptibly(self._signal.acquire, True, min(left, longest_wait())):
                 return True
+        return False
+
+    def has_lost_loop(self) -> bool:
         return False
 
     def wake(self, _cause: object = None) -> None:

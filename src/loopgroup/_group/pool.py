@@ -15,7 +15,7 @@ import anyio
 
 from .._bridge.cancellation import keeping
 from .._bridge.parking_lot import ParkingLot
-from .._bridge.waiter import checkpoint
+from .._bridge.waiter import Waiter, checkpoint
 from .._checks import require_count, require_function, require_seconds
 from .._errors import logger
 from .._interrupts import protected
@@ -107,18 +107,18 @@ class _Share(Generic[C]):
     @protected
     async def _slot(self) -> AsyncIterator[None]:
         self._demand += 1
-        try:
-            if self._demand > self._options.size and not self._is_closed:
-                await self._line.wait(self._line.enter())
-        except BaseException:
-            self._demand -= 1  # If its turn had come, the line has passed that on.
-            raise
+        if self._demand > self._options.size and not self._is_closed:
+            await self._line.wait(self._line.enter(), self._leave_line)
         try:
             await checkpoint()
             yield
         finally:
             self._demand -= 1
             self._line.unpark()
+
+    def _leave_line(self, waiter: Waiter) -> None:
+        self._demand -= 1
+        self._line.leave(waiter)  # If its turn had come, this passes that on.
 
     async def _reuse(self) -> _Entry[C] | None:
         while self._idle:

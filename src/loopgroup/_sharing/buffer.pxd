@@ -30,8 +30,7 @@ cdef class Buffer:
     @cython.locals(sender=Request, changes=Py_ssize_t)
     cpdef get(self, End end, unsigned long task_thread)
     cpdef bint leave(self, Request request) except -1
-    @cython.locals(successor=Request)
-    cpdef give_up_receiving(self, Request request)
+    cdef bint _leave(self, Request request) except -1
     cdef ParkingLot _line_of(self, End end)
     @cython.locals(request=Request)
     cdef Request _enter(self, End end, item, unsigned long task_thread, Py_ssize_t changes)

@@ -149,6 +149,13 @@ class Buffer:
 
     def leave(self, request: Request) -> bool:
         """End a wait, and say whether it was served. If so, a receiver's item is now in it."""
+        return request.end_wait() and self._leave(request)
+
+    def give_up(self, request: Request) -> None:
+        if request.end_wait():
+            self._pass_on(request)
+
+    def _leave(self, request: Request) -> bool:
         with self._lock:
             request.end.waiting -= 1
             if not request.is_served:
@@ -159,17 +166,17 @@ class Buffer:
                 self._end_if_spent(0)
             return request.is_served
 
-    def give_up_receiving(self, request: Request) -> None:
-        """Like leave(), but an item that was reserved passes to the next receiver."""
+    def _pass_on(self, request: Request) -> None:
+        """Like _leave(), but an item that was reserved passes to the next receiver."""
         with self._lock:
-            if request.is_served:
+            if request.is_served and not request.end.sends:
                 request.is_served = False
                 successor = _serve_first(self._receivers)
                 if successor is None:
                     self._reserved -= 1
                 else:
                     successor.wake()
-            self.leave(request)
+            self._leave(request)
 
     def statistics(self) -> MemoryObjectStreamStatistics:
         with self._lock:
@@ -192,6 +199,7 @@ class Buffer:
         request.end = end
         request.item = item
         request.is_served = False
+        request.on_loop_close(self._pass_on)
         end.waiting += 1
         self._line_of(end).append(request)
         if changes != self._changes:  # Making it ran a finalizer, which used this stream.

@@ -159,4 +159,4 @@ def _open_ends(buffer: Buffer) -> tuple[MemoryObjectSendStream[T], MemoryObjectR
 
 
 _leave = protected(Buffer.leave)
-_give_up_receiving = protected(Buffer.give_up_receiving)
+_give_up_receiving = protected(Buffer.give_up)

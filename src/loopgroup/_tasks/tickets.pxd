@@ -1,13 +1,12 @@
 cimport cython
 
-from .._bridge.waiter cimport Waiter, is_trio_task
+from .._bridge.waiter cimport Waiter
 from .tree cimport LoopTasks, running_tasks
 
 cdef object get_ident
 
 cdef class Ticket(Waiter):
     cdef LoopTasks tasks  # Set once.
-    cdef set _registry  # Set once.
     cdef begin(self)
     cdef end(self)
     cpdef wake_from(self, unsigned long loop_thread_id)

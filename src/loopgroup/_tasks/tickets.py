@@ -2,39 +2,26 @@
 
 from __future__ import annotations
 
-import math
-import threading
-import weakref
-from asyncio import get_running_loop
-from contextvars import Context
 from threading import get_ident
-from typing import Any
 
-from .._bridge.waiter import Waiter, is_trio_task, running_task
+from .._bridge.waiter import Waiter, running_task
 from .tree import LoopTasks, running_tasks
 
 
 class Ticket(Waiter):
     """Made by the task that is about to wait, which calls `end()` afterwards."""
 
-    __slots__ = ("_registry", "tasks")
+    __slots__ = ("tasks",)
 
     tasks: LoopTasks | None  # Of its loop, if that has our backend. It never changes.
-    _registry: set[Ticket] | None
 
     def begin(self) -> None:
         self.prepare(None)
         self.tasks = running_tasks()
-        if self.tasks is not None:
-            self._registry = self.tasks.tickets
-        else:  # A trio run does not end before its tasks have.
-            self._registry = None if is_trio_task() else _registry_of(get_running_loop())
-        if self._registry is not None:
-            self._registry.add(self)
+        self.on_loop_close(_give_up)
 
     def end(self) -> None:
-        if self._registry is not None:
-            self._registry.discard(self)
+        self.end_wait()
 
     def wake_from(self, loop_thread_id: int) -> None:
         # Before it is parked, this is a signal handler that may have broken into wait() itself.
@@ -48,10 +35,8 @@ class Ticket(Waiter):
         raise NotImplementedError
 
 
-def give_up_all(tickets: set[Ticket]) -> None:
-    """For a loop that has closed. Its tasks will never run, and must not hold up the others."""
-    while tickets:
-        tickets.pop().give_up()
+def _give_up(ticket: Ticket) -> None:
+    ticket.give_up()
 
 
 def waking_thread() -> int:
@@ -63,34 +48,3 @@ def waking_thread() -> int:
     if tasks is not None and not tasks.callbacks.waker.asleep:
         return get_ident()
     return 0 if running_task() is None else get_ident()
-
-
-class _CloseWatch:
-    """Another loop tells nobody that it has closed, but it does drop its timers' callbacks."""
-
-    def __init__(self, tickets: set[Ticket]) -> None:
-        self._tickets = tickets
-
-    def __call__(self) -> None:
-        """Only a virtual clock gets this far, and its loop is still open."""
-        _registries.by_loop.pop(get_running_loop(), None)
-        self._tickets = set()
-
-    def __del__(self) -> None:
-        give_up_all(self._tickets)
-
-
-class _Registries(threading.local):
-    def __init__(self) -> None:
-        self.by_loop: weakref.WeakKeyDictionary[Any, set[Ticket]] = weakref.WeakKeyDictionary()
-
-
-_registries = _Registries()
-
-
-def _registry_of(loop: Any) -> set[Ticket]:
-    tickets = _registries.by_loop.get(loop)
-    if tickets is None:
-        tickets = _registries.by_loop[loop] = set()
-        loop.call_later(math.inf, _CloseWatch(tickets), context=Context())
-    return tickets

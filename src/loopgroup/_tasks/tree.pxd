@@ -17,7 +17,6 @@ cdef class LoopTasks:
     cdef readonly Callbacks callbacks  # Set once.
     cdef Deadlines deadlines  # Set once.
     cdef dict innermost  # Set once.
-    cdef readonly set tickets  # Set once.
 
 cpdef LoopTasks running_tasks()
 cpdef Node current_node(LoopTasks tasks)

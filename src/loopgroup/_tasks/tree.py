@@ -27,7 +27,7 @@ _PASSES_WITHOUT_BACKOFF = 8
 class LoopTasks:
     """What our backend keeps for one loop. Loop thread only, unless it says otherwise."""
 
-    __slots__ = ("callbacks", "context", "deadlines", "innermost", "loop", "tickets")
+    __slots__ = ("callbacks", "context", "deadlines", "innermost", "loop")
 
     def __init__(self, loop: Any, turn: Turn) -> None:
         # These never change, and any thread may read them.
@@ -37,7 +37,6 @@ class LoopTasks:
         self.context = Context()  # For callbacks that need none.
         # Of each task that is in a scope. Any thread may look one up, and read its flags.
         self.innermost: dict[Any, Node] = {}
-        self.tickets: set[Any] = set()  # Of its tasks that wait for a lock or an event.
 
 
 def running_tasks() -> LoopTasks | None:
