@@ -3,6 +3,9 @@
 There are two kinds of cancellation. A cancel scope (trio's or anyio's) fires again at
 every checkpoint, so it is safe to return a result instead. Task.cancel() and Ctrl-C fire
 once, so they are held while the work ends and then raised.
+
+Either kind reaches the work as a scope's. With task_cancel="once", a Task.cancel() is first
+passed on as what it is, and any further cancellation turns it into a scope's.
 """
 
 import asyncio
@@ -30,6 +33,16 @@ class Work(Protocol):
     def request_cancel(self) -> None: ...
 
     def take_ending(self) -> Ending: ...
+
+
+class TakesTaskCancel(Protocol):
+    """A user's work. Our own counts on shields, which Task.cancel() goes through."""
+
+    def cancel_once(self, cause: BaseException) -> bool:
+        """Pass on a waiter's Task.cancel(). False if the work has to be cancelled as usual."""
+
+    def has_handled(self, cause: BaseException) -> bool:
+        """Once it has ended: whether it got that cancellation, and no other."""
 
 
 def cancellations() -> tuple[type[BaseException], ...]:
@@ -85,8 +98,13 @@ def one_time_part(error: BaseException, requests_before: int) -> BaseException |
 
 
 @protected
-async def wait_regardless(waiter: Waiter, cause: BaseException | None) -> BaseException | None:
-    """Wait out the clean-up that `cause` began. Return any one-time cancellation met."""
+async def wait_regardless(
+    waiter: Waiter, cause: BaseException | None, insist: Callable[[], None] | None = None
+) -> BaseException | None:
+    """Wait out the clean-up that `cause` began. Return any one-time cancellation met.
+
+    `insist` is called at the next cancellation of either kind.
+    """
     held: BaseException | None = None
     abandoned = False
 
@@ -99,8 +117,9 @@ async def wait_regardless(waiter: Waiter, cause: BaseException | None) -> BaseEx
             abandoned = True
             waiter.resume()
 
-    with anyio.CancelScope(shield=True):
+    with anyio.CancelScope(shield=insist is None) as scope:
         while not waiter.woken:
+            requests = cancel_requests()
             try:
                 await waiter.wait()
             except KeyboardInterrupt as interrupt:
@@ -109,8 +128,12 @@ async def wait_regardless(waiter: Waiter, cause: BaseException | None) -> BaseEx
                     raise
                 held = interrupt
             except asyncio.CancelledError as cancellation:
-                held = cancellation
+                held = cancellation if insist is None else one_time_part(cancellation, requests)
                 asyncio.get_running_loop().call_soon(look_for_second_ctrl_c)
+            if insist is not None and not waiter.woken:
+                scope.shield = True
+                insist()
+                insist = None
     if abandoned and held is not None:
         mark_abandoned(held)
         raise held
@@ -161,6 +184,7 @@ async def wait_for(
     *,
     abandon: Callable[[], None] | None = None,
     discard: Callable[[Any], concurrent.futures.Future[None] | None] | None = None,
+    once: TakesTaskCancel | None = None,
 ) -> Any:
     """Return the result of `work`, which wakes `waiter` when it has ended.
 
@@ -172,14 +196,19 @@ async def wait_for(
         await waiter.wait()
     except interruptions() as interruption:
         one_time = one_time_part(interruption, requests)
-        work.request_cancel()
+        if once is None or not (is_task_cancel(interruption) and once.cancel_once(interruption)):
+            once = None
+            work.request_cancel()
         if abandon is not None:
             abandon()
             raise
-        held = await wait_regardless(waiter, interruption)
+        insist = None if once is None else work.request_cancel
+        held = await wait_regardless(waiter, interruption, insist)
+        ending = work.take_ending()
+        if once is not None and held is None and ending and once.has_handled(interruption):
+            return ending.unwrap()  # As if it had been awaited directly.
         if one_time is not None and not is_ctrl_c(held):
             held = one_time
-        ending = work.take_ending()
         if isinstance(ending, outcome.Error):
             if held is not None:
                 arm_again(held, ending.error)
@@ -207,6 +236,7 @@ async def leave_block(
     error: BaseException | None,
     cancel: Callable[[], None],
     find_failure: Callable[[], BaseException | None],
+    cancel_once: Callable[[BaseException], bool] | None = None,
 ) -> None:
     """The `__aexit__` of a block that owns work on the loops, and is left with `error`.
 
@@ -223,9 +253,12 @@ async def leave_block(
     held = one_time = None
     if cause is not None:
         one_time = one_time_part(cause, requests)
-        cancel()
-        if not must_not_wait(cause):
-            held = await wait_regardless(waiter, cause)
+        if cancel_once is not None and is_task_cancel(cause) and cancel_once(cause):
+            held = await wait_regardless(waiter, cause, cancel)
+        else:
+            cancel()
+            if not must_not_wait(cause):
+                held = await wait_regardless(waiter, cause)
     if waiter.woken:
         failure = find_failure()
         if failure is None and not isinstance(error, interruptions()):

@@ -13,7 +13,7 @@ from .._checks import require_function
 from .._compat.futures import BaseFuture, has_stock_waiters
 from .._errors import LoopClosedError
 from .._interrupts import call_back, protected
-from .cancellation import Ending, wait_for
+from .cancellation import Ending, TakesTaskCancel, wait_for
 from .parking_lot import ParkingLot
 from .waiter import Waiter, checkpoint
 
@@ -71,8 +71,9 @@ class Future(BaseFuture[T]):
     # The base class stays "pending" until the work has ended, because it cannot go from
     # "running" to "cancelled".
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, once: TakesTaskCancel | None = None) -> None:
         super().__init__()
+        self._once = once
         self._source = source
         self._process = _process
         self._threads = ParkingLot()
@@ -156,7 +157,7 @@ class Future(BaseFuture[T]):
         else:
             waiter = Waiter()
             waiter.resume()
-        result: T = await wait_for(_Awaited(self), waiter)
+        result: T = await wait_for(_Awaited(self), waiter, once=self._once)
         return result
 
     def _is_pending(self) -> bool:

@@ -25,7 +25,7 @@ async def run_on_each(
     loops: Sequence[EventLoop], fn: Callable[..., Any], args: tuple[Any, ...]
 ) -> list[Any]:
     results: list[Any] = [None] * len(loops)  # Each loop writes its own place, once.
-    async with Nursery(wraps_lone_error=False) as calls:
+    async with Nursery(wraps_lone_error=False, is_users=True) as calls:
         for index, loop in enumerate(loops):
             calls.start(loop, fn, args, functools.partial(results.__setitem__, index))
     return results
@@ -117,7 +117,7 @@ async def as_completed(
     place: Callable[[Any], EventLoop],
 ) -> AsyncIterator[Results[Any]]:
     results: Results[Any] = Results(limit)
-    calls = Nursery(wraps_lone_error=False)
+    calls = Nursery(wraps_lone_error=False, is_users=True)
 
     @protected
     async def feed() -> None:

@@ -75,6 +75,10 @@ class EventLoopGroup(Submitter, Registrar, Serving, Connecting, concurrent.futur
         max_sleep: The longest that a loop sleeps at a time. None is no limit.
         quiet_period: A closing group takes outside work until none has come for this long.
         shutdown_timeout: When a closing group cancels the work that is left.
+        task_cancel: What an asyncio job gets when its waiter is cancelled by `Task.cancel()` or
+            `asyncio.timeout`. With "repeat" it is cancelled at every `await`, as by anyio. With
+            "once" it gets one `Task.cancel()`, so its clean-up may await, for up to
+            `shutdown_timeout`.
         blocked_after: Log the stack of any callback that holds a loop for this long.
         wrong_thread: What becomes of a call on a loop or a transport from another thread:
             "warn" hands it over, and "raise" refuses it. By default `LOOPGROUP_WRONG_THREAD`,
@@ -100,6 +104,7 @@ class EventLoopGroup(Submitter, Registrar, Serving, Connecting, concurrent.futur
         max_sleep: float | None = 1.0,
         quiet_period: float = 0.0,
         shutdown_timeout: float = 15.0,
+        task_cancel: Literal["repeat", "once"] = "repeat",
         blocked_after: float | None = None,
         wrong_thread: Literal["warn", "raise"] | None = None,
     ) -> None:
@@ -122,6 +127,7 @@ class EventLoopGroup(Submitter, Registrar, Serving, Connecting, concurrent.futur
             max_sleep=max_sleep,
             quiet_period=quiet_period,
             shutdown_timeout=shutdown_timeout,
+            task_cancel=task_cancel,
             wrong_thread=WrongThreadPolicy(wrong_thread),
         )
         Submitter.__init__(self, self._choose_turn, on_rejected)

@@ -116,7 +116,7 @@ class Lifetime:
     @protected
     def enter_async_block(self) -> None:
         if self.host is None:
-            self.host = HostQueue(self._name)
+            self.host = HostQueue(self._name, self._options.once_timeout)
             self.enter_block()
 
     async def exit_async_block(self, error: BaseException | None) -> None:

@@ -39,7 +39,9 @@ class _State(enum.Enum):
 class Nursery:
     """Any thread may start children, fail it or cancel it. The rest belongs to its block's."""
 
-    def __init__(self, *, wraps_lone_error: bool) -> None:
+    def __init__(self, *, wraps_lone_error: bool, is_users: bool = False) -> None:
+        """Only a user's children may be passed a Task.cancel(), which goes through shields."""
+        self._is_users = is_users
         self._wraps_lone_error = wraps_lone_error
         self._lock = Lock()
         # Any thread, holding _lock. `is_cancelled` may be read without it, as a snapshot.
@@ -49,6 +51,7 @@ class Nursery:
         self._errors: list[BaseException] = []
         self._when_empty: Waiter | None = None
         self.is_cancelled = False
+        self._is_scope_cancelled = False  # False while they have had just one Task.cancel().
 
     @protected
     async def __aenter__(self) -> Self:
@@ -70,7 +73,7 @@ class Nursery:
         finally:
             if self._state is _State.OPEN:
                 self.cancel()
-        if self.is_cancelled:
+        if self._is_scope_cancelled:
             self.host_tasks.cancel_scope.cancel()
 
     @protected
@@ -85,7 +88,13 @@ class Nursery:
         original, error = error, _without_grouped_cancellations(error)
         leaving = error
         try:
-            await leave_block(self._close_soon(), error, self.cancel, lambda: self._failure(error))
+            await leave_block(
+                self._close_soon(),
+                error,
+                self.cancel,
+                lambda: self._failure(error),
+                self._cancel_once if self._is_users else None,
+            )
         except BaseException as raised:
             leaving = raised
         self._news.resume()
@@ -176,13 +185,25 @@ class Nursery:
     @protected
     def cancel(self) -> None:
         with self._lock:
-            if self.is_cancelled:
+            if self._is_scope_cancelled:
                 return
-            self.is_cancelled = True
+            self.is_cancelled = self._is_scope_cancelled = True
             children = list(self._children)
         for child in children:
             child.request_cancel()
         self._news.wake()
+
+    @protected
+    def _cancel_once(self, cause: BaseException) -> bool:
+        with self._lock:
+            children = list(self._children)
+            if self.is_cancelled or all(child.queue.once_timeout is None for child in children):
+                return False
+            self.is_cancelled = True
+        for child in children:
+            if not child.cancel_once(cause):
+                child.request_cancel()
+        return True
 
     @protected
     def _close_soon(self) -> Waiter:

@@ -80,7 +80,7 @@ class TaskGroup:
 
     def __init__(self, choose: Callable[[], EventExecutor]) -> None:
         self._choose = choose
-        self._nursery = Nursery(wraps_lone_error=True)
+        self._nursery = Nursery(wraps_lone_error=True, is_users=True)
 
     @protected
     async def __aenter__(self) -> Self:
@@ -119,7 +119,7 @@ class TaskGroup:
         status.job = Job(turn_of(loop).jobs, functools.partial(fn, task_status=status), args)
         status.job.on_end = status.child_ended
         self._nursery.launch(loop, status.job, is_starting=True)
-        return await wait_for(status, status.waiter)
+        return await wait_for(status, status.waiter, once=status)
 
 
 class _Starting:
@@ -150,11 +150,20 @@ class _Starting:
 
     @protected
     def request_cancel(self) -> None:
+        if self._claim_for_cancelling():
+            self.job.request_cancel()
+
+    @protected
+    def cancel_once(self, cause: BaseException) -> bool:
+        return self._claim_for_cancelling() and self.job.cancel_once(cause)
+
+    def has_handled(self, cause: BaseException) -> bool:
+        return self.job.has_handled(cause)
+
+    def _claim_for_cancelling(self) -> bool:
         with self._lock:
-            if self._has_started:
-                return
-            self._is_cancelled = True
-        self.job.request_cancel()
+            self._is_cancelled = not self._has_started
+            return self._is_cancelled
 
     def take_ending(self) -> Ending:
         return self._ending  # It no longer changes once the waiter has been woken.

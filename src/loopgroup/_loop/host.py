@@ -53,10 +53,11 @@ class _AsyncioTasks:
 class HostQueue:
     """Made and closed by a task of the host. Any thread may use the rest."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, once_timeout: float | None) -> None:
         self.name = f"the host of {name}"
         self.report: Callable[[dict[str, Any]], None] = log_report
         tasks = _TrioTasks() if in_trio() else _AsyncioTasks()
+        self.once_timeout = None if in_trio() else once_timeout
         self.library: Library = tasks
         self._post = tasks.post
         self.lock = Lock()
@@ -71,7 +72,7 @@ class HostQueue:
         job = Job(self, _call_in_task, (fn, args))
         job.on_end = waiter.wake
         self._offer(job)
-        return wait_for(job, waiter)
+        return wait_for(job, waiter, once=job)
 
     @protected
     def close(self) -> None:
@@ -112,8 +113,11 @@ class HostQueue:
         with self.lock:
             job.stop_requested = True
         if not self.withdraw(job):
-            with contextlib.suppress(RuntimeError):  # The host has ended, and cancelled it.
-                self._post(job.interrupt)
+            self.call_on_loop(job.interrupt)
+
+    def call_on_loop(self, fn: Callable[[], object]) -> None:
+        with contextlib.suppress(RuntimeError):  # The host has ended, and cancelled its jobs.
+            self._post(fn)
 
     def finish(self, job: Job, ending: Ending) -> None:
         with self.lock:

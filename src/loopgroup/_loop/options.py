@@ -32,11 +32,14 @@ class Options:
     max_sleep: float | None
     quiet_period: float
     shutdown_timeout: float
+    task_cancel: str
     wrong_thread: WrongThreadPolicy
 
     def __post_init__(self) -> None:
         if self.library not in ("asyncio", "trio"):
             raise ValueError(f"library must be 'asyncio' or 'trio', not {self.library!r}")
+        if self.task_cancel not in ("repeat", "once"):
+            raise ValueError(f"task_cancel must be 'repeat' or 'once', not {self.task_cancel!r}")
         for name in ("select_strategy", "on_rejected", "thread_factory"):
             require_plain_function(getattr(self, name), name)
         require_count(self.io_ratio, "io_ratio")
@@ -48,6 +51,11 @@ class Options:
         if self.max_sleep is not None:
             require_seconds(self.max_sleep, "max_sleep", allow_zero=False)
         self.shutdown_times(None, None)
+
+    @property
+    def once_timeout(self) -> float | None:
+        """How long an asyncio job may clean up after one Task.cancel(), if it is to get one."""
+        return self.shutdown_timeout if self.task_cancel == "once" else None
 
     def shutdown_times(self, quiet: float | None, timeout: float | None) -> tuple[float, float]:
         """The quiet period and the timeout, with these options filling in for None."""

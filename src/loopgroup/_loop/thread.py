@@ -71,6 +71,8 @@ class LoopThread:
         self._end = Promise(self.jobs.refuse_deadlock)
         self.termination = self._end.future
         self.jobs.library = self.library
+        if options.library == "asyncio":
+            self.jobs.once_timeout = options.once_timeout
         self.jobs.lifecycle.start_thread = self._start
 
         # Any thread, holding the job queue's lock. `thread` may be read without it.

@@ -58,7 +58,7 @@ class Submitter(CallbackRunner):
         """
         require_function(fn)
         await raise_if_cancelled()
-        return await run_on(self._next_turn(), fn, args, abandon=abandon_on_cancel)
+        return await run_on(self._next_turn(), fn, args, abandon=abandon_on_cancel, is_users=True)
 
     @overload
     def submit(
@@ -149,7 +149,7 @@ class Submitter(CallbackRunner):
         job = TimedJob(turn.jobs, fn, args)
         job.deadline = turn.now() + delay
         job.period, job.repeats, job.pace = period, bool(period), pace
-        future: ScheduledFuture[Any] = ScheduledFuture(job)
+        future: ScheduledFuture[Any] = ScheduledFuture(job, job)
         job.report_to(future)
         job.note_starter()
         turn.jobs.offer_timed(job)
@@ -203,6 +203,7 @@ def run_on(
     args: tuple[Any, ...],
     *,
     abandon: bool = False,
+    is_users: bool = False,
     discard: Callable[[Any], Any] | None = None,
 ) -> Coroutine[Any, Any, Any]:
     """Queue the job now. The caller must await what this returns."""
@@ -215,7 +216,13 @@ def run_on(
     except KeyboardInterrupt:  # Under an asyncio loop that leaves Ctrl-C to Python.
         job.request_cancel()
         raise
-    return wait_for(job, waiter, abandon=job.abandon if abandon else None, discard=discard)
+    return wait_for(
+        job,
+        waiter,
+        abandon=job.abandon if abandon else None,
+        discard=discard,
+        once=job if is_users else None,
+    )
 
 
 @protected
@@ -241,6 +248,6 @@ def submit_unbounded(turn: Turn, fn: Callable[[], Any]) -> Future[Any]:
 
 
 def _future_of(job: Job) -> Future[Any]:
-    future: Future[Any] = Future(job)
+    future: Future[Any] = Future(job, job)
     job.report_to(future)
     return future

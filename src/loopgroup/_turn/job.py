@@ -54,6 +54,10 @@ class Queue(Protocol):
     library: Library
     failures: weakref.WeakSet[Failure]
     report: Callable[[dict[str, Any]], None]
+    once_timeout: float | None
+    """How long a job may clean up after one Task.cancel(). None if its jobs never get one."""
+
+    def call_on_loop(self, fn: Callable[[], object]) -> None: ...
 
     def withdraw(self, job: Job) -> bool: ...
 
@@ -87,7 +91,9 @@ class Job(Runnable):
 
     __slots__ = (
         "_context",
+        "_has_task_cancel",
         "_scope",
+        "_task_cancel",
         "args",
         "created_at",
         "ending",
@@ -126,10 +132,12 @@ class Job(Runnable):
         self.stage = Stage.NEW
         self.takes_room = False
         self.stop_requested = False
+        self._task_cancel: BaseException | None = None  # A waiter's. Set once.
         # Loop thread only, but dump_tasks() reads `task` from any.
         self.is_async = False
         self.task: Any = None
         self._scope: anyio.CancelScope | None = None
+        self._has_task_cancel = False  # And no other. Its waiter reads it after the end.
 
     def report_to(self, future: Future[Any]) -> None:
         """Before it is offered: have its ending settle `future`."""
@@ -180,6 +188,21 @@ class Job(Runnable):
     @protected
     def request_cancel(self) -> None:
         self.queue.request_cancel(self)
+
+    @protected
+    def cancel_once(self, cause: BaseException) -> bool:
+        with self.queue.lock:
+            if self.queue.once_timeout is None or self.stage is not Stage.RUNNING:
+                return False
+            if self._task_cancel is not None:  # By another task that awaits the same future.
+                return True
+            self._task_cancel = cause
+        if not self.queue.withdraw(self):  # That ends a periodic job's repetition too.
+            self.queue.call_on_loop(functools.partial(self._cancel_task, cause.args[:1]))
+        return True
+
+    def has_handled(self, cause: BaseException) -> bool:
+        return self._has_task_cancel and self._task_cancel is cause
 
     @protected
     def abandon(self) -> None:
@@ -258,7 +281,9 @@ class Job(Runnable):
                     self._scope.cancel()
                 ending = outcome.Value(await coroutine)
         except BaseException as error:
-            ending = _ending_of(error, self.stop_requested)
+            ending = _ending_of(error, self.stop_requested or self._has_task_cancel)
+        if self._has_task_cancel and self._scope is not None and self._scope.cancel_called:
+            self._has_task_cancel = False
         self._scope = self.task = None
         self.queue.finish(self, ending)
         del ending  # An error's traceback has this frame, and they would keep each other.
@@ -266,6 +291,14 @@ class Job(Runnable):
     def interrupt(self) -> None:
         if self._scope is not None:
             self._scope.cancel()
+
+    def _cancel_task(self, message: tuple[Any, ...]) -> None:
+        if self.task is None or self.stop_requested:
+            return
+        self.task.cancel(*message)
+        if self._scope is not None:
+            self._has_task_cancel = True
+            self._scope.deadline = self.task.get_loop().time() + self.queue.once_timeout
 
 
 class Pace(enum.Enum):

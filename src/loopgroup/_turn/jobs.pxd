@@ -18,7 +18,7 @@ cdef class JobQueue:
     cdef readonly list on_idle  # Set once.
     cdef readonly dict holders  # Set once.
     cdef readonly Py_ssize_t pending
-    cdef public object library, report  # Set once.
+    cdef public object library, report, once_timeout  # Set once.
     cdef public unsigned long thread_id
     cdef Callbacks _callbacks  # Set once.
     cdef Waker _waker  # Set once.

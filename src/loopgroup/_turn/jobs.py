@@ -60,9 +60,11 @@ def log_report(context: dict[str, Any]) -> None:
 class JobQueue:
     # Set by the layers above, before the first job.
     library: Library
+    once_timeout: float | None
 
     def __init__(self, name: str, callbacks: Callbacks, max_pending: int | None) -> None:
         self.name = name
+        self.once_timeout = None
         self._callbacks = callbacks
         self._waker = callbacks.waker
         self.lock = callbacks.waker.lock
@@ -237,7 +239,11 @@ class JobQueue:
         # Withdraw them all first, or the end of a running job would let the next one start.
         for job in [job for job in jobs if not self.withdraw(job)]:
             if job.stage is Stage.RUNNING:
-                self._callbacks.post(new_handle(job.interrupt, (), Context()))
+                self.call_on_loop(job.interrupt)
+
+    def call_on_loop(self, fn: Callable[[], object]) -> None:
+        """Ahead of the jobs."""
+        self._callbacks.post(new_handle(fn, (), Context()))
 
     def cancel_timed(self) -> None:
         with self.lock:
