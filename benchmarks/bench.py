@@ -19,6 +19,8 @@ from pathlib import Path
 import psutil
 import trustme
 
+from compat.apps import servers
+
 from . import web
 
 HERE = Path(__file__).parent
@@ -38,6 +40,7 @@ class Bench:
         self.has_netty = shutil.which("javac") and all(jar.exists() for jar in NETTY)
         self.class_path = ":".join(map(str, NETTY))
         self.has_wrk = shutil.which("wrk")
+        self.has_redis = shutil.which("redis-server")
         self.has_haproxy = shutil.which("haproxy") or Path("/usr/sbin/haproxy").exists()
         self.certificate = scratch / "server.pem"
         issued = trustme.CA().issue_cert("127.0.0.1")
@@ -91,6 +94,14 @@ class Bench:
             command += ["--udp"]
         # Slow handlers need longer, for a measurement to be more than its start and its end.
         return self._under_load(command, port, stretch=4 if burn_us else 1, **load)
+
+    @contextlib.contextmanager
+    def redis_client(self, library):
+        with (
+            servers.redis() as url,
+            self.script("libraries.py", "redis", library, url, stretch=2) as measure,
+        ):
+            yield measure
 
     def floor(self, **load):
         port = _free_port()

@@ -45,6 +45,28 @@ def bridge(target, host, callers):
         answer(partial(anyio.run, call_rate, call, int(callers), backend=host))
 
 
+async def same_later(number):
+    return number
+
+
+def pool(library, callers):
+    """An async function on one other thread's loop. The caller is on uvloop, as multiloop is."""
+    with asyncio.Runner(loop_factory=loop_factory("uvloop")) as runner:
+        if library == "loopgroup":
+            remote = loopgroup.EventLoopGroup(1)
+            call = partial(remote.run, same_later)
+        else:
+            import multiloop
+
+            remote = multiloop.EventLoopThreadPool(
+                num_threads=1, loop_factory=loop_factory("uvloop")
+            )
+            call = partial(remote.submit, same_later)
+        runner.run(remote.__aenter__())
+        answer(lambda seconds: runner.run(call_rate(call, int(callers), seconds)))
+        runner.run(remote.__aexit__(None, None, None))
+
+
 async def call_soon(loop, hit):
     for _ in range(BATCH):
         loop.call_soon(hit, None)
@@ -127,5 +149,5 @@ def fan_out(items):
 
 
 if __name__ == "__main__":
-    command = {each.__name__: each for each in (bridge, primitive, timers, fan_out)}[sys.argv[1]]
-    command(*sys.argv[2:])
+    commands = {each.__name__: each for each in (bridge, pool, primitive, timers, fan_out)}
+    commands[sys.argv[1]](*sys.argv[2:])

@@ -3,13 +3,14 @@
 Run as `queues.py LIBRARY SIZE [slow]`, it answers as common.answer().
 """
 
+import asyncio
 import importlib
 import sys
 import time
 
 import anyio
 import psutil
-from common import answer
+from common import answer, loop_factory
 
 import loopgroup
 
@@ -56,7 +57,28 @@ async def lag(get, seconds):
     return (psutil.Process().memory_info().rss - before) / 2**20
 
 
+def on_multiloop(size):
+    """Its channel, between two uvloop threads of its own pool."""
+    import multiloop
+
+    channel = multiloop.Channel(size)
+    pool = multiloop.EventLoopThreadPool(num_threads=2, loop_factory=loop_factory("uvloop"))
+
+    async def rate(seconds):
+        began = time.perf_counter()
+        sent = pool.submit(produce, channel.send, seconds, pin_to=0)
+        assert await pool.submit(consume, channel.recv, pin_to=1) == await sent
+        return {"rate": sent.result() / (time.perf_counter() - began)}
+
+    with asyncio.Runner() as runner:
+        runner.run(pool.start())
+        answer(lambda seconds: runner.run(rate(seconds)))
+        runner.run(pool.close())
+
+
 def main(library, size, load="fast"):
+    if library == "multiloop":
+        return on_multiloop(int(size))
     put, get = open_queue(library, int(size))
     with loopgroup.EventLoopGroup(2) as group:
         sender, receiver = group.loops

@@ -14,6 +14,7 @@ RATIO_TABLES = {
     "thread ratios": {"ping_pong", "tls", "cores", "handler_time"},
     "call ratios": {"calls", "queues", "broadcast"},
     "backend ratios": {"backend"},
+    "library ratios": {"libraries", "aiohttp"},
     "asgi ratios": {"asgi"},
 }
 _NAMED_PEERS = (*PEERS, "asyncio", "trio", "aiologic", "culsans")

@@ -149,6 +149,10 @@ def calls_rows():
             portal = only("`BlockingPortal.call_async`", f"portal {host} {callers}")
             work = f"`await group.run` from {host}, {who}"
             yield f"run-{host}-{callers}", work, f"group {host} {callers}", *portal
+    for callers, who in (1, "1 caller"), (100, "100 callers"):
+        work = f"`await group.run` of an async function, {who}, 3.14t"
+        peer = only("multiloop on uvloop", f"multiloop {callers}")
+        yield f"run-async-{callers}", work, f"loopgroup {callers}", *peer
     for name, work in {
         "call_soon": "`call_soon`",
         "task_switch": "A task switch",
@@ -179,6 +183,21 @@ def queues_rows():
                 ["aiologic", "culsans"],
             )
             yield f"queue-{python}-{size}", work, f"{python} loopgroup {size}", *peers
+            if python == "free":
+                peer = only("multiloop's channel", f"free multiloop {size}")
+                yield f"queue-multiloop-{size}", "The same", f"free loopgroup {size}", *peer
+
+
+def libraries_rows():
+    for name, work in ("websockets", "A websockets echo"), ("redis", "redis-py's `get`"):
+        ours = f"{name} loopgroup"
+        yield name, work, ours, *only("zuvloop", f"{name} zuvloop")
+        yield f"{name}-uvloop", "The same", ours, *only("uvloop", f"{name} uvloop")
+
+
+def aiohttp_rows():
+    yield "aiohttp-zuvloop", "aiohttp, a small JSON reply", "loopgroup", *only("zuvloop")
+    yield "aiohttp-uvloop", "The same", "loopgroup", *only("uvloop")
 
 
 def broadcast_rows():
@@ -211,7 +230,7 @@ ROWS = [
     for rows in (
         *(echo_rows, shapes_rows, http_client_rows, idle_rows, bulk_rows, ping_pong_rows, tls_rows),
         *(cores_rows, handler_time_rows, calls_rows, backend_rows, queues_rows),
-        *(broadcast_rows, asgi_rows),
+        *(broadcast_rows, asgi_rows, libraries_rows, aiohttp_rows),
     )
     for name, *rest in rows()
 ] + list(fastapi_rows())

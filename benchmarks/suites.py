@@ -8,6 +8,7 @@ PEERS = ("uvloop", "zuvloop", "rloop", "aiofastnet")
 HANDLER_MICROSECONDS = (0, 5, 20, 50)
 LOOP_COUNTS = (1, 2, 4)
 TIMER_COUNTS = (1000, 1_000_000)
+LIBRARY_LOOPS = ("loopgroup", "uvloop", "zuvloop")
 QUEUE_SIZES = (1, 100)
 ITEM_COUNTS = (10_000, 1_000_000)
 
@@ -122,6 +123,9 @@ def calls(bench):
     for name in ("call_soon", "task_switch", "call_soon_threadsafe", "call_later"):
         for library in ("loopgroup", "uvloop", "zuvloop"):
             cases[f"{name} {library}"] = partial(call, "primitive", name, library)
+    for callers in (1, 100):
+        for library in ("loopgroup", "multiloop"):
+            cases[f"{library} {callers}"] = partial(call, "pool", library, callers, python="free")
     return cases
 
 
@@ -154,7 +158,26 @@ def queues(bench):
         f"{python} {library} {size}": partial(run, library, size, python=python)
         for python in ("gil", "free")
         for size in QUEUE_SIZES
-        for library in ("loopgroup", "aiologic", "culsans")
+        for library in ("loopgroup", "aiologic", "culsans", "multiloop")
+        if library != "multiloop" or python == "free"
+    }
+
+
+def libraries(bench):
+    cases = {}
+    for loop in LIBRARY_LOOPS:
+        cases[f"websockets {loop}"] = partial(bench.script, "libraries.py", "websockets", loop)
+        if bench.has_redis:
+            cases[f"redis {loop}"] = partial(bench.redis_client, loop)
+    return cases
+
+
+def aiohttp(bench):
+    is_right = b'{"hello": "world"}'.__eq__
+    return {
+        loop: partial(bench.http, "libraries", "aiohttp", loop, is_right=is_right)
+        for loop in LIBRARY_LOOPS
+        if bench.has_wrk
     }
 
 
@@ -239,10 +262,12 @@ SUITES = {
         calls,
         backend,
         queues,
+        libraries,
+        aiohttp,
         broadcast,
         scale,
         asgi,
     )
 } | FASTAPI
 # A million items take a while, and wrk cannot run for less than a second.
-MOST_ROUNDS = {"scale": 1, "backend": 40, "asgi": 5} | dict.fromkeys(FASTAPI, 9)
+MOST_ROUNDS = {"scale": 1, "backend": 40, "asgi": 5, "aiohttp": 9} | dict.fromkeys(FASTAPI, 9)
