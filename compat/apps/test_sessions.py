@@ -57,9 +57,12 @@ def test_a_socketio_room_reaches_members_that_poll_and_members_on_websockets():
             for number in range(ROUNDS):
                 await members[number % CLIENTS].call("say", number)
                 assert [await each.receive() for each in members] == [["said", number]] * CLIENTS
-            for member in members:  # One that hung up by itself would wait out its last poll.
+            # One that polls would take half a minute to hang up, or to end its tasks.
+            for member in members:
+                has_left = asyncio.Event()
+                member.client.on("disconnect", lambda reason, event=has_left: event.set())
                 await member.emit("leave")
-                await member.client.eio.wait()
+                await has_left.wait()
 
     with serving("lobby:app") as (_, url):
         run(main(url))

@@ -1,6 +1,7 @@
 """Apps for the command line's tests. They use no framework, so that they start quickly."""
 
 import asyncio
+import json
 import os
 import sys
 import time
@@ -52,3 +53,14 @@ async def shuts_down_slowly(scope, receive, send):
     await receive()
     await asyncio.sleep(0.5)
     await send({"type": "lifespan.shutdown.complete"})
+
+
+async def tells_addresses(scope, receive, send):
+    text = json.dumps([scope["client"], scope["server"]])
+    if scope["type"] == "websocket":
+        await send({"type": "websocket.accept"})
+        await send({"type": "websocket.send", "text": text})
+    else:
+        headers = [(b"content-length", b"%d" % len(text))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": text.encode()})

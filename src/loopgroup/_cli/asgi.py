@@ -52,6 +52,7 @@ def _serve(flags: Flags, config: Config, socks: list[socket.socket]) -> int:
         socks=socks,
         backlog=flags.uvicorn.get("backlog"),
         max_connections=flags.max_connections,
+        proxy_protocol=flags.proxy_protocol,
         is_dual_stack=has_children,  # As uvicorn has it.
     )
     loops = count_loops(flags, 1 if config.reload else config.workers)
@@ -112,7 +113,9 @@ def _child(
     socks = [socket.socket(fileno=sock.detach()) for sock in sockets]
     for sock in socks:
         sock.set_inheritable(False)
-    endpoint = Endpoint(socks=socks, max_connections=flags.max_connections)
+    endpoint = Endpoint(
+        socks=socks, max_connections=flags.max_connections, proxy_protocol=flags.proxy_protocol
+    )
     role = roles.Reloaded(config) if link is None else roles.Supervised(config, link)
 
     def serve() -> int:

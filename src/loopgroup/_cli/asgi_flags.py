@@ -29,6 +29,7 @@ class Flags:
     app_per_loop: bool
     loops: int | Literal["auto"] | None
     max_connections: int | None = None
+    proxy_protocol: bool = False
     blocked_after: float | None = None
     metrics_host: str = "127.0.0.1"
     metrics_port: int | None = None
@@ -82,6 +83,11 @@ _OURS: dict[str, dict[str, Any]] = {
         "free-threaded Python, this alone means --loops auto.",
     },
     "--max-connections": {"type": _COUNT, "help": "For all of a process's loops together."},
+    "--proxy-protocol": {
+        "is_flag": True,
+        "help": "Require a PROXY header on each connection, and give the app the client's address "
+        "from it. Let only the balancer reach the port.",
+    },
     "--blocked-after": {
         "type": _SECONDS,
         "help": "Log the stack of code that holds a loop for this long.",

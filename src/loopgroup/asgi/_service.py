@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import socket
@@ -27,6 +28,7 @@ from .._services.options import ServeOptions
 from .._services.server import Server
 from .._services.service import Service
 from ._app_state import AppStateWatch
+from ._proxied import BehindProxy
 from ._uvicorn import Config
 from ._worker import Worker
 
@@ -44,6 +46,7 @@ class Endpoint:
     tls: ssl.SSLContext | None = None
     backlog: int | None = None
     max_connections: int | None = None
+    proxy_protocol: bool = False
     is_dual_stack: bool = False
     """Whether a listener on an IPv6 address takes IPv4 clients too."""
 
@@ -87,8 +90,9 @@ class AppService:
         group, workers = self._group, self._workers
         _check(self._configs[0], group, self._endpoint)
         options = ServeOptions(
-            protocol_factory=lambda: workers[current_loop().index].protocols.create(),
+            protocol_factory=self._create_protocol,
             tls=self._endpoint.tls or self._configs[0].ssl,
+            proxy_protocol=self._endpoint.proxy_protocol,
             max_connections=self._endpoint.max_connections,
             on_error=_log_failure,
         )
@@ -121,6 +125,11 @@ class AppService:
         async with self._group.create_task_group() as tasks:
             for worker in self._workers:
                 tasks.start_soon(worker.retire, within, loop=worker.loop)
+
+    def _create_protocol(self) -> asyncio.Protocol:
+        """On the connection's loop."""
+        protocol = self._workers[current_loop().index].protocols.create()
+        return BehindProxy(protocol) if self._endpoint.proxy_protocol else protocol
 
     async def _run(self, service: Service, on_started: Callable[[Server], object]) -> None:
         failure = None
