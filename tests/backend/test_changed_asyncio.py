@@ -18,6 +18,7 @@ async def shout(reader, writer):
 
 async def talk():
     aio = asyncio.get_running_loop()
+    await asyncio.to_thread(int)
     datagrams, _ = await aio.create_datagram_endpoint(asyncio.DatagramProtocol, ("127.0.0.1", 0))
     datagrams.abort()
     async with await asyncio.start_server(shout, "127.0.0.1", 0) as server:
@@ -36,6 +37,7 @@ NAMES = [
     "_accept_connection",
     "_attach",
     "_ensure_fd_no_transport",
+    "_executor_shutdown_called",
     "_format_handle",
     "_make_socket_transport",
     "_ssock",

@@ -27,8 +27,9 @@ from .._turn.job import WAS_LOGGED, Job
 from .._turn.poller import Poller
 from .._turn.sharing_notes import explain_sharing
 from .._turn.turn import Turn
+from .pool import Pool
 from .transports import TransportLoop
-from .workers import work_for
+from .workers import DefaultExecutor, default_limit, work_for
 
 _SCHEDULING = ("call_soon", "call_soon_threadsafe", "call_later", "call_at")
 _WATCHERS = {READ: "reader", WRITE: "writer"}
@@ -86,6 +87,7 @@ class AsyncioLoop(TransportLoop):
 
     def __init__(self, turn: Turn) -> None:
         self.turn = turn
+        self.worker_pool = Pool(turn.now, default_limit())
         self.when_closed: list[Callable[[], None]] = []
         self._is_stop_pending = False
         self._last_stock_handle: asyncio.Handle | None = None  # To name a slow step by.
@@ -116,10 +118,12 @@ class AsyncioLoop(TransportLoop):
         self.turn.begin(stopping=self._is_stop_pending)
         self.turn.callbacks.thread_id = threading.get_ident()
         try:
+            self.worker_pool.set_loop_running(True)
             super().run_forever()
         finally:
             self.turn.callbacks.thread_id = 0
             self._is_stop_pending = False
+            self.worker_pool.set_loop_running(False)
 
     def stop(self) -> None:
         if self.turn.callbacks.is_foreign():
@@ -132,6 +136,7 @@ class AsyncioLoop(TransportLoop):
             super().close()
             self.turn.send_flushed()
             self.turn.close()
+            self.worker_pool.keep_workers(False)
             for listener in self.when_closed:
                 listener()
 
@@ -222,11 +227,18 @@ class AsyncioLoop(TransportLoop):
             del step
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:
-        if self.turn.handle is None or type(executor) not in (NoneType, ThreadPoolExecutor):
-            return super().run_in_executor(executor, func, *args)
         if self.get_debug():
+            self._require_open()
             self.check_callback(func, "run_in_executor")
-        return super().run_in_executor(executor, work_for, self.turn.jobs, func, *args)
+        if self.turn.handle is not None and type(executor) in (NoneType, ThreadPoolExecutor):
+            func, args = work_for, (self.turn.jobs, func, *args)
+        default = self.default_executor() if executor is None else None
+        if type(default) is not DefaultExecutor or not default.is_open:
+            return super().run_in_executor(executor, func, *args)
+        return self.worker_pool.submit_limited(self, func, args)
+
+    def new_default_executor(self) -> DefaultExecutor:
+        return DefaultExecutor(self.worker_pool)
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         if isinstance(error := context.get("exception"), BaseException):

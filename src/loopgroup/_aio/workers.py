@@ -1,9 +1,10 @@
-"""Getting from a worker thread back to the loop whose task started it."""
+"""A loop's default executor, and getting from a worker thread back to the loop."""
 
 from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -14,8 +15,33 @@ import outcome
 
 from .. import _trio as trio
 from .._turn.jobs import JobQueue
+from .pool import Pool
 
 T = TypeVar("T")
+
+
+def default_limit() -> int:
+    """The `max_workers` that `ThreadPoolExecutor` documents as its default."""
+    return min(32, (getattr(os, "process_cpu_count", os.cpu_count)() or 1) + 4)
+
+
+class DefaultExecutor(concurrent.futures.ThreadPoolExecutor):
+    """Stands for the pool where asyncio keeps its default executor, and so is shut down by it."""
+
+    def __init__(self, pool: Pool) -> None:
+        super().__init__(default_limit(), thread_name_prefix="asyncio")
+        self._pool = pool
+        self.is_open = True  # Only ever set to false, by any thread.
+        pool.keep_workers(True)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self.is_open = False
+        self._pool.keep_workers(False)
+        if cancel_futures:
+            self._pool.cancel_backlog()
+        super().shutdown(wait, cancel_futures=cancel_futures)
+        if wait:
+            self._pool.join()
 
 
 class _Worker(threading.local):

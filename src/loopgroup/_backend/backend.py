@@ -12,7 +12,7 @@ from .._tasks import checkpoints, info, locks
 from .._tasks.scope import new_scope
 from .._tasks.task_group import TaskGroup
 from .._tasks.tree import LoopTasks
-from . import adapters, threads, twins
+from . import adapters, from_thread, threads, twins
 from .sockets import datagrams, listeners, opening, unix
 from .table import BackendTable
 
@@ -42,9 +42,10 @@ class LoopGroupBackend(_Inherited):  # type: ignore[misc]
 
     # ---- Worker threads ----
 
-    run_sync_in_worker_thread: Any = classmethod(threads.run_sync_in_worker_thread)
-    run_async_from_thread = staticmethod(threads.run_async_from_thread)
-    check_cancelled = staticmethod(threads.check_cancelled)
+    run_sync_in_worker_thread = staticmethod(threads.run_sync_in_worker_thread)
+    current_default_thread_limiter = staticmethod(threads.current_default_thread_limiter)
+    run_async_from_thread = staticmethod(from_thread.run_async_from_thread)
+    check_cancelled = staticmethod(from_thread.check_cancelled)
 
     # ---- Sockets ----
     # wait_readable, wait_writable and notify_closing are inherited: they are one add_reader each.
@@ -68,6 +69,7 @@ def attach(loop: Any) -> None:
     """Have anyio use this backend whenever `loop` is running."""
     loop.loopgroup_backend = LoopGroupBackend
     loop.loopgroup_tasks = LoopTasks(loop, loop.turn)
+    loop.loopgroup_threads = threads.LoopThreads(loop, LoopGroupBackend)
 
 
 adapters.install()

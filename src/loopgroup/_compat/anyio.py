@@ -19,7 +19,6 @@ try:
     from anyio._backends._asyncio import TaskGroup as _StockTaskGroup
     from anyio._core import _eventloop
     from anyio._core import _synchronization as _sync
-    from anyio._core._eventloop import claim_worker_thread as claim_worker_thread
     from anyio._core._eventloop import loaded_backends as _stock_table
     from anyio._core._eventloop import threadlocals as threadlocals
     from anyio.abc._tasks import call_for_coroutine as call_for_coroutine

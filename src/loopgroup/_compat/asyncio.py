@@ -309,6 +309,19 @@ class LoopBase(_Loop):  # type: ignore[misc]
         )
         return (sock.fileno(), read) if sock and read else None
 
+    def default_executor(self) -> object:
+        """A subclass's new_default_executor(), unless another was set. None after its shutdown."""
+        try:
+            is_shut_down, executor = self._executor_shutdown_called, self._default_executor
+        except AttributeError as error:
+            _note_missing(str(error.name), "the default executor is asyncio's own")
+            return None
+        if is_shut_down:
+            return None
+        if executor is None:
+            self.set_default_executor(executor := self.new_default_executor())
+        return executor
+
     def note_current_handle(self, handle: asyncio.Handle | None) -> None:
         """The default exception handler says where it was made."""
         self._current_handle = handle

@@ -1,6 +1,8 @@
-"""The private names of `threading`'s locks."""
+"""The private names of `threading`."""
 
 import _thread
+import threading
+from collections.abc import Callable
 
 from . import log_missing
 
@@ -17,3 +19,13 @@ def renew_after_fork(lock: _thread.RLock) -> None:
 def is_held_here(lock: _thread.RLock) -> bool:
     """Whether the calling thread holds this RLock. `threading.Condition` asks the same way."""
     return bool(lock._is_owned())  # type: ignore[attr-defined]
+
+
+def call_before_exit(fn: Callable[[], None]) -> bool:
+    """Before Python waits for its threads, which is before `atexit`. False if it cannot."""
+    register = getattr(threading, "_register_atexit", None)
+    if register is None:
+        log_missing("threading", "_register_atexit", "worker threads end whenever their loop stops")
+        return False
+    register(fn)
+    return True

@@ -234,6 +234,10 @@ class CapacityLimiter(anyio.CapacityLimiter):
         )
 
 
+def permits_of(limiter: CapacityLimiter) -> Permits:
+    return limiter._permits
+
+
 def holders_awaited_in(frames: Iterable[FrameType], task: object) -> list[object]:
     """Who holds the lock or limiter that `task`, whose frames these are, is waiting for."""
     for frame in frames:
