@@ -457,3 +457,38 @@ gate.set()
 aio.run_until_complete(asyncio.gather(*calls))
 """
     assert output_of(program) == ["child", "queued"]
+
+
+def test_a_ctrl_c_at_any_line_of_a_submission_loses_no_worker():
+    program = """
+import asyncio, signal, sys, threading, loopgroup
+signal.signal(signal.SIGINT, signal.default_int_handler)
+tried = set()
+def trace(frame, event, arg):
+    line = frame.f_globals["__name__"], frame.f_lineno
+    if event == "line" and line[0] in ("loopgroup._aio.pool", "threading") and line not in tried:
+        tried.add(line)
+        sys.settrace(None)
+        signal.raise_signal(signal.SIGINT)
+    return trace
+while True:
+    with asyncio.Runner(loop_factory=loopgroup.new_event_loop) as runner:
+        aio = runner.get_loop()
+        aio.run_until_complete(aio.run_in_executor(None, int))
+        barrier = threading.Barrier(4, timeout=10)
+        gate = threading.Event()
+        try:
+            sys.settrace(trace)
+            for _ in range(2):  # For an idle thread, and for a new one.
+                aio.run_in_executor(None, gate.wait)
+            sys.settrace(None)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            gate.set()
+            calls = [aio.run_in_executor(None, barrier.wait) for _ in range(4)]
+            aio.run_until_complete(asyncio.gather(*calls))
+print(len(tried) > 20, threading.active_count())
+"""
+    assert output_of(program) == ["True", "1"]
