@@ -10,6 +10,7 @@ import subprocess
 import sys
 import sysconfig
 import threading
+import time
 import weakref
 
 import anyio
@@ -345,8 +346,13 @@ async def test_an_abandoned_call_gives_up_its_token_and_learns_of_it(gate):
 # ---- The threads' end ----
 
 
-def test_a_loops_end_waits_for_the_executors_calls_and_not_for_abandoned_ones(gate):
-    slow, finished = Gate(), []
+def test_a_loops_end_waits_for_the_executors_calls_and_not_for_abandoned_ones(gate, monkeypatch):
+    slow, finished, run_thread = Gate(), [], threading.Thread.run
+    monkeypatch.setattr(threading.Thread, "run", lambda self: (run_thread(self), linger(self)))
+
+    def linger(thread):
+        if thread in slow.threads:
+            time.sleep(0.05)
 
     async def main():
         aio = asyncio.get_running_loop()

@@ -16,7 +16,7 @@ from typing import Any
 
 from .._compat.threading import call_before_exit
 from .._interrupts import protected
-from .._locks import Lock, global_lock, is_interpreted
+from .._locks import Lock, is_interpreted
 
 _IDLE_SECONDS = 10.0
 # What asyncio makes of these, when an executor's call raises them.
@@ -143,8 +143,7 @@ class Pool:
         self._is_loop_running = False
         self._kept = 0  # So many workers stay, however long they are idle.
         self.reset()
-        with _pools_lock:
-            _pools.add(self)
+        _pools.add(weakref.ref(self, _pools.discard))
 
     def reset(self) -> None:
         """Also for a forked child, which has none of the threads, and must not repeat a call."""
@@ -324,20 +323,21 @@ class _Exit:
 
 
 _exit = _Exit()
-_pools_lock = global_lock()
-_pools: weakref.WeakSet[Pool] = weakref.WeakSet()  # Any thread, holding _pools_lock.
+_pools: set[weakref.ref[Pool]] = set()  # Any thread, one set operation at a time.
+
+
+def _all_pools() -> list[Pool]:
+    return [pool for reference in _pools.copy() if (pool := reference()) is not None]
 
 
 def _join_all() -> None:
     _exit.has_begun = True
-    with _pools_lock:
-        pools = list(_pools)
-    for pool in pools:
+    for pool in _all_pools():
         pool.join()
 
 
 def _reset_all() -> None:
-    for pool in _pools:
+    for pool in _all_pools():
         pool.reset()
 
 
