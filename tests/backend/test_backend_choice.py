@@ -65,7 +65,7 @@ for _ in range(2):
     [
         ("importlib.metadata.version = lambda name: '4.160.0'", "INFO anyio 4.160.0 runs on its"),
         pytest.param(
-            "del anyio._core._eventloop.threadlocals",
+            "import anyio.from_thread; del anyio._core._eventloop.threadlocals",
             "WARNING this release of anyio has changed",
             marks=needs_our_backend,
         ),
