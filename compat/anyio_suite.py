@@ -33,7 +33,11 @@ BEYOND_LOOPBACK = {
 # anyio marks all of these classes "network", but the rest of their tests stay on loopback.
 ON_LOOPBACK = {"TestConnectedUDPSocket", "TestTCPListener", "TestUDPSocket"}
 # These reach into anyio's asyncio backend by name. tests/backend checks the same of ours.
-EXCUSED = {"test_cancelled_receive_pauses_reading": "it asks the stream's _transport"}
+EXCUSED = {
+    "test_cancel_with_nested_task_groups": "it wraps a scope's _deliver_cancellation()",
+    "test_cancelled_receive_pauses_reading": "it asks the stream's _transport",
+    "test_no_spin_on_done_task_in_cancel_scope": "it counts calls of _deliver_cancellation()",
+}
 
 
 def localhost_has_ipv6() -> bool:
@@ -74,17 +78,19 @@ async def wait_for_the_worker_to_start() -> None:
 
 
 class Plugin:
-    def __init__(self, results: dict[str, Result]) -> None:
-        self._results = results
+    def __init__(self, variant: Variant) -> None:
+        self._results = variant.results
+        self._is_portable = variant.name == "portable"
 
     def pytest_collection_modifyitems(self, items: list[Any]) -> None:
         items[:] = filter(is_wanted, items)
         for item in items:
             backend = item.callspec.params.get("anyio_backend") if "[" in item.name else None
-            # anyio always turns debug mode on, where we schedule by another path. Its runs
-            # with eager tasks keep that, and the plain ones take the path that users do.
-            if backend == ("asyncio", {"debug": True}):
-                backend[1]["debug"] = False
+            # anyio always turns debug mode on, where we schedule by another path. Its plain runs
+            # get one mode and those with eager tasks the other, the opposite way round on each
+            # selector. Python 3.11 has only the plain ones.
+            if isinstance(backend, tuple) and "debug" in backend[1]:
+                backend[1]["debug"] = ("loop_factory" in backend[1]) != self._is_portable
 
     @pytest.fixture(autouse=True)
     def settle_workers(self, request: pytest.FixtureRequest) -> Iterator[None]:
@@ -112,11 +118,19 @@ class Plugin:
             self._results[report.nodeid] = Result("passed")
 
 
-def run_variant(name: str, report: str) -> int:
+async def whose_backend() -> str:
+    from anyio.lowlevel import current_token  # Not before pytest has loaded anyio's plugin.
+
+    return current_token().backend_class.__module__.partition(".")[0]
+
+
+def run_variant(name: str, report: str, *selection: str) -> int:
     variant = Variant(name)
-    options = ["-q", "-p", "no:cacheprovider", f"--basetemp={report}-tmp"]
-    status = pytest.main(options, plugins=[Plugin(variant.results)])
+    options = ["-q", "-p", "no:cacheprovider", f"--basetemp={report}-tmp", *selection]
+    status = pytest.main(options, plugins=[Plugin(variant)])
     variant.save(report)
+    if name != STOCK and asyncio.run(whose_backend()) != "loopgroup":
+        sys.exit("loopgroup stepped aside for anyio's own backend: `loopgroup demo` says why")
     return 0 if status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) else status
 
 
