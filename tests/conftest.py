@@ -124,9 +124,14 @@ def logs():
     assert logs.take() == [], "unexpected warnings or errors were logged"
 
 
+def _is_kept_by_a_library(thread):
+    """Trio keeps idle threads for ten seconds, whoever asked for them. So does anyio from 4.17."""
+    is_in_anyios_pool = type(thread).__module__.startswith("anyio.") and hasattr(thread, "pool")
+    return thread.name.startswith("Trio ") or is_in_anyios_pool
+
+
 def _resources():
-    # Trio keeps its idle helper threads for ten seconds, whoever asked for them.
-    threads = {t for t in threading.enumerate() if not t.name.startswith("Trio ")}
+    threads = {t for t in threading.enumerate() if not _is_kept_by_a_library(t)}
     return threads, len(os.listdir("/dev/fd"))
 
 

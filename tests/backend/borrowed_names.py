@@ -1,7 +1,7 @@
 """Reading a file of `_compat/` for the names that it expects its dependency to have.
 
-A comment that starts "Since Python 3.N" or "Before Python 3.N" limits the names on its line to
-those versions. On a line of its own, it limits those of its whole function.
+A comment that starts "Since Python 3.N", "Before Python 3.N" or "Since anyio 4.N" limits the names
+on its line to those versions. On a line of its own, it limits those of its whole function.
 """
 
 import ast
@@ -11,6 +11,7 @@ import importlib
 import re
 import sys
 import types
+from importlib.metadata import version
 from pathlib import Path
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -28,7 +29,7 @@ def missing_names(path):
     source = path.read_text()
     tree = ast.parse(source)
     known = words_of(dependency_of(path)) | python_names(tree)
-    elsewhere = lines_for_other_pythons(source, tree)
+    elsewhere = lines_for_other_versions(source, tree)
     uses = {*imported(tree), *spelled(tree), *read(tree), *supplied(tree)}
     return [
         f"{path.name}:{line}: {name}"
@@ -107,11 +108,16 @@ def supplied(tree):
     return [(line, name) for line, name in members(tree) if is_private(name) and name not in loaded]
 
 
-def lines_for_other_pythons(source, tree):
+def numbers(release):
+    return tuple(map(int, re.findall(r"\d+", release)))
+
+
+def lines_for_other_versions(source, tree):
     lines = set()
     for number, line in enumerate(source.splitlines(), 1):
-        if found := re.search(r"# (Since|Before) Python (3(\.\d+)+)", line):
-            has_come = sys.version_info >= tuple(map(int, found[2].split(".")))
+        if found := re.search(r"# (Since|Before) (Python|anyio) (\d+(\.\d+)+)", line):
+            installed = sys.version_info if found[2] == "Python" else numbers(version(found[2]))
+            has_come = installed >= numbers(found[3])
             if has_come != (found[1] == "Since"):
                 spans = [range(each.lineno, each.end_lineno + 1) for each in nodes(tree, FUNCTIONS)]
                 around = [span for span in spans if number in span and line.lstrip()[0] == "#"]

@@ -14,7 +14,7 @@ from .._compat import asyncio_tasks, log_missing
 from .._errors import logger
 
 # anyio may change its backends' interface in any minor release. These are the ones that CI tests.
-TESTED_RELEASES = ("4.16",)
+TESTED_RELEASES = ("4.16", "4.17")
 
 _VARIABLE = "LOOPGROUP_ANYIO"
 _CONSEQUENCE = "loopgroup's loops use anyio's own backend"

@@ -4,6 +4,7 @@ An anyio without them loses our backend, or the name "loopgroup", and nothing el
 """
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Coroutine
 from operator import attrgetter
 from types import FrameType
@@ -124,6 +125,8 @@ def end_unstarted(handle: Any, error: BaseException) -> None:
     if not handle._finished_event.is_set():
         handle._coro.close()
         handle._exception = error
+        with contextlib.suppress(AttributeError):
+            handle._cancelled_exc_class = asyncio.CancelledError  # Since anyio 4.17
         handle._finished_event.set()
 
 
