@@ -6,7 +6,8 @@ import socket
 import stat
 
 import pytest
-from processes import asgi, get
+from processes import asgi, ask, connect, get
+from support import BACKSTOP
 
 from loopgroup._group.sizing import gil_is_on
 
@@ -82,7 +83,7 @@ def test_free_threaded_python_with_no_mode_has_one_loop_and_names_the_modes(flag
 
 
 FAILING = """
-import json, logging
+import asyncio, json, logging
 from process_apps import make
 
 def connect_db():
@@ -101,6 +102,12 @@ async def refusing(scope, receive, send):
 
 async def dying(scope, receive, send):
     await send({"type": "lifespan.startup.complete"})
+    raise OSError("the pool has gone")
+
+async def dying_later(scope, receive, send):
+    await send({"type": "lifespan.startup.complete"})
+    for _ in range(10):
+        await asyncio.sleep(0)
     raise OSError("the pool has gone")
 """
 
@@ -146,3 +153,50 @@ def test_a_failure_reaches_the_handlers_of_a_log_config(failing, tmp_path, app, 
 def test_a_lifespan_that_dies_after_its_start_up_is_logged_at_once(failing):
     with failing("dying", "--lifespan", "on") as server:
         server.expect("(?s)failed while it was serving.*the pool has gone")
+
+
+def test_a_lifespan_that_dies_after_its_start_up_is_not_said_to_have_failed_to_start(failing):
+    with failing("dying_later") as server:
+        server.port()
+        server.expect("failed while it was serving")
+        server.terminate()
+        assert server.finish() == 1
+    assert "loopgroup: the app's lifespan failed on loopgroup-0: OSError" in server.output
+
+
+EXITING = """
+import asyncio, signal, sys
+from process_apps import make, say
+
+async def watchdog():
+    sys.exit(7)
+
+async def answer(path):
+    loop = asyncio.get_running_loop()
+    if path == "task":
+        loop.create_task(watchdog())
+    elif path == "callback":
+        loop.call_soon(sys.exit, "no licence")
+    else:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+
+app = make(answer, shutdown=lambda: say("lifespan shut down"))
+"""
+
+
+@pytest.mark.parametrize(
+    ("place", "loops", "status"), [("task", 1, 7), ("callback", 2, 1), ("handler", 1, 0)]
+)
+def test_sys_exit_outside_a_request_ends_the_process_with_its_status(
+    tmp_path, place, loops, status
+):
+    (tmp_path / "exiting.py").write_text(EXITING)
+    flags = ["--app-dir", tmp_path, "--port", 0, "--loops", loops]
+    with asgi("exiting:app", *flags) as server, connect(server.port()) as client:
+        if place == "handler":
+            ask(client, path="/handler")
+            server.terminate()
+        else:
+            client.request("GET", f"/{place}")
+        assert server.wait(BACKSTOP) == status
+        server.expect("lifespan shut down")

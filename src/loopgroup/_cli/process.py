@@ -129,7 +129,7 @@ class Process:
         self._signals: list[signal.Signals] = []
         self._stage = _Stage.IMPORTING
         self._status = 0
-        self._crashed = threading.Event()
+        self._crash_status: int | None = None  # A crashed loop's thread sets it.
 
     @property
     def is_leaving(self) -> bool:
@@ -177,8 +177,8 @@ class Process:
             gc.freeze()  # Collecting a framework's objects would be most of the time to exit.
             is_clean = isinstance(ending[0], outcome.Value)
             _after(_LEFTOVERS, _abandon_threads, self._status if is_clean else 1)
-        if self._crashed.is_set():
-            return 1  # The loop has logged why.
+        if self._crash_status is not None:
+            return self._crash_status  # The loop has logged why.
         ending[0].unwrap()
         logger.info("process %d stopped", os.getpid())
         pass_to_app(self._signals)
@@ -214,6 +214,7 @@ class Process:
             async with self._group:
                 for loop in self._group.loops:
                     thread_of(loop).when_closing(functools.partial(self._exit_if_crashed, loop))
+                    loop.execute(_let_exit_end, loop)
                 with serving:
                     configs = self._with_request_limit(await self._load(at_end))
                     logs.follow_uvicorn()
@@ -335,10 +336,21 @@ class Process:
 
     def _exit_if_crashed(self, loop: EventLoop) -> None:
         """On any thread. The service ends by itself, but its clean-up may not."""
-        if thread_of(loop).jobs.lifecycle.crash is not None:
+        if (crash := thread_of(loop).jobs.lifecycle.crash) is not None:
             logger.error("process %d is ending, because %s crashed", os.getpid(), loop.name)
-            self._crashed.set()
-            _after(_AFTER_CRASH, os._exit, 1)
+            self._crash_status = _status_for(crash)
+            _after(_AFTER_CRASH, os._exit, self._crash_status)
+
+
+def _let_exit_end(loop: EventLoop) -> None:
+    """A group's loops outlive `sys.exit()` in a task. An app's watchdog counts on its working."""
+    thread_of(loop).turn.survives_exit = False
+
+
+def _status_for(crash: BaseException) -> int:
+    if isinstance(crash, SystemExit) and isinstance(crash.code, int | None):
+        return crash.code or 0
+    return 1
 
 
 def _after(seconds: float, end: Callable[[int], object], status: int) -> None:

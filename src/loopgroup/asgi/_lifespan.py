@@ -107,14 +107,15 @@ class Lifespan:
             cause = self._refusal.strip() or "it gave no reason"
         else:
             return
-        if self._phase == "startup" and current_loop().index:
+        has_died = self._phase == "startup" and self.has_started
+        if not self.has_started and current_loop().index:
             cause += (
                 " (it had started on the first loop: put what a process can do only once in "
                 "loopgroup.asgi.once(), or serve on one loop)"
             )
+        what = "lifespan" if has_died else f"lifespan {self._phase}"
         failure = LifespanError(
-            f"the app's lifespan {self._phase} failed on {current_loop().name}: "
-            + " ".join(cause.split())
+            f"the app's {what} failed on {current_loop().name}: " + " ".join(cause.split())
         )
         if self._error is None and "\n" in cause:
             failure.add_note(cause)  # Often a traceback, which one line makes hard to read.
