@@ -54,6 +54,7 @@ nav:
       - netty.md
   - Reference:
       - api.md
+      - asgi-reference.md
       - typing.md
       - guarantees.md
       - performance.md
