@@ -147,7 +147,7 @@ async def test_the_default_limiter_holds_calls_back_and_can_be_raised(gate):
     limiter.total_tokens = 2
     calls = [asyncio.create_task(to_thread.run_sync(gate)) for _ in range(4)]
     await gate.reached_by(2)
-    assert set(limiter.statistics().borrowers) == set(calls[:2])
+    assert len(limiter.statistics().borrowers) == 2
     assert limiter.statistics().tasks_waiting == 2
     limiter.total_tokens = 3
     await gate.reached_by(3)
@@ -323,7 +323,35 @@ async def test_the_callers_shield_covers_the_call():
     assert result == "slept"
 
 
-async def test_an_abandoned_call_gives_up_its_token_and_learns_of_it(gate):
+@needs_our_backend  # Before 4.17, anyio's own does not do these.
+@pytest.mark.parametrize("fails", [False, True])
+async def test_a_caller_waits_for_the_call_through_task_cancel_too(gate, fails):
+    def call():
+        gate()
+        if fails:
+            raise KeyError("which the cancellation replaces")
+
+    task = asyncio.create_task(to_thread.run_sync(call))
+    await gate.reached_by(1)
+    for message in ("first", "second"):
+        task.cancel(message)
+        await anyio.wait_all_tasks_blocked()
+        assert not task.done()
+    gate.open()
+    with pytest.raises(asyncio.CancelledError, match="first"), anyio.fail_after(BACKSTOP):
+        await task
+    assert to_thread.current_default_thread_limiter().borrowed_tokens == 0
+
+
+@needs_our_backend
+@pytest.mark.parametrize("kind", ["default", "ours", "stock"])
+async def test_an_abandoned_call_keeps_its_token_and_learns_of_the_cancellation(gate, kind):
+    async def new_limiter():
+        return anyio.CapacityLimiter(1)
+
+    limiter = await new_limiter() if kind == "ours" else None
+    if kind == "stock":
+        limiter = await to_thread.run_sync(anyio.run, new_limiter)
     seen = concurrent.futures.Future()
 
     def call():
@@ -337,10 +365,47 @@ async def test_an_abandoned_call_gives_up_its_token_and_learns_of_it(gate):
 
     to_thread.current_default_thread_limiter().total_tokens = 1
     with anyio.CancelScope() as scope:
-        await to_thread.run_sync(call, abandon_on_cancel=True)
+        await to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
     assert scope.cancelled_caught
-    await to_thread.run_sync(gate.open)
-    assert await to_thread.run_sync(seen.result, BACKSTOP) == "cancelled"
+    assert (limiter or to_thread.current_default_thread_limiter()).borrowed_tokens == 1
+    asyncio.get_running_loop().call_later(0.001, gate.open)
+    with anyio.fail_after(BACKSTOP):
+        assert await to_thread.run_sync(seen.result, 0, limiter=limiter) == "cancelled"
+
+
+@needs_our_backend
+@pytest.mark.parametrize("make", [loopgroup.CapacityLimiter, anyio.CapacityLimiter])
+def test_a_call_that_outlives_its_loop_gives_its_token_back(gate, make):
+    async def abandon():
+        asyncio.create_task(to_thread.run_sync(gate, abandon_on_cancel=True, limiter=limiter))  # noqa: RUF006
+        await gate.reached_by(1)
+
+    limiter = make(1)
+    run(abandon)
+    assert limiter.borrowed_tokens == 1
+    gate.open()
+    block_until(lambda: limiter.borrowed_tokens == 0)
+
+
+@needs_our_backend
+async def test_a_dump_says_whose_calls_have_the_tokens(make_group, gate):
+    async def call_twice():
+        limiter = to_thread.current_default_thread_limiter()
+        limiter.total_tokens = 1
+        async with anyio.create_task_group() as tasks:
+            for name in ("first", "second"):
+                tasks.start_soon(to_thread.run_sync, gate, name=name)
+            await until(lambda: limiter.statistics().tasks_waiting)
+            is_waiting.set()
+
+    is_waiting = loopgroup.Event()
+    async with make_group(1) as group:
+        calls = group.submit(call_twice)
+        await is_waiting.wait()
+        [holder] = [name for task in group.dump_tasks().loops[0].tasks for name in task.held_by]
+        gate.open()
+        await calls
+    assert holder.startswith("first on ")
 
 
 # ---- The threads' end ----
@@ -445,6 +510,24 @@ thread.start()
 thread.join()
 """
     assert output_of(program) == ["made"] * 40
+
+
+@needs_our_backend
+def test_the_process_ends_without_an_abandoned_call_but_after_an_executors_own_thread():
+    program = """
+import asyncio, threading, time, anyio, loopgroup
+def later():
+    threading.main_thread().join()
+    time.sleep(0.05)
+    print("finished")
+async def main():
+    await anyio.to_thread.run_sync(int)
+    await asyncio.to_thread(lambda: threading.Thread(target=later).start())
+    with anyio.move_on_after(0.01):
+        await anyio.to_thread.run_sync(threading.Event().wait, abandon_on_cancel=True)
+asyncio.Runner(loop_factory=loopgroup.new_event_loop).run(main())
+"""
+    assert output_of(program) == ["finished"]
 
 
 def test_a_forked_child_gets_threads_of_its_own_and_repeats_no_call():

@@ -7,15 +7,18 @@ cdef class Call:
     cdef object loop  # Set once.
     cdef object future, fn, result, error  # Any thread: the one that has the call.
     cdef tuple args  # Any thread: the one that has the call.
-    cdef bint is_limited
+    cdef bint is_limited, is_admitted
     cdef prepare(self, loop, fn, tuple args)
     cdef invoke(self)
     cdef execute(self)
     cdef let_go(self)
+    cdef report(self)
     cdef post(self, callback)
+    cpdef deliver(self)
     cdef translate(self, error)
 
 cdef class _ExecutorCall(Call):
+    cdef invoke(self)
     cdef translate(self, error)
 
 @cython.final
@@ -23,6 +26,7 @@ cdef class _Worker:
     cdef object signal, thread  # Set once.
     cdef double idle_since
     cdef bint is_dismissed
+    cdef readonly bint is_for_executor
 
 @cython.final
 cdef class Pool:

@@ -32,9 +32,10 @@ class Call:
     It passes from the loop to a worker and back, and belongs to whichever has it.
     """
 
-    __slots__ = ("args", "error", "fn", "future", "is_limited", "loop", "result")
+    __slots__ = ("args", "error", "fn", "future", "is_admitted", "is_limited", "loop", "result")
 
     is_limited: bool  # Whether it is the executor's, and so counts towards the pool's limit.
+    is_admitted: bool  # Set by the thread that submits it, if a worker is to have it at once.
 
     def prepare(self, loop: Any, fn: Any, args: tuple[Any, ...]) -> Future[Any]:
         future: Future[Any] = Future(loop=loop)
@@ -46,19 +47,22 @@ class Call:
         return future
 
     def invoke(self) -> Any:
-        return self.fn(*self.args)
+        raise NotImplementedError
 
     def execute(self) -> None:
         """On the worker."""
         try:
-            if not self.future.cancelled():
-                self.result = self.invoke()
+            self.result = self.invoke()
         except BaseException as error:
             self.error = error
         self.let_go()
 
     def let_go(self) -> None:
         self.fn = self.args = None
+
+    def report(self) -> None:
+        """On the worker, once the pool has counted the call as ended."""
+        self.post(self.deliver)
 
     def post(self, callback: Callable[[], object]) -> None:
         """All that reach the loop during one sleep share a wake-up, and the next turn."""
@@ -90,6 +94,9 @@ class Call:
 class _ExecutorCall(Call):
     __slots__ = ()
 
+    def invoke(self) -> Any:
+        return None if self.future.cancelled() else self.fn(*self.args)
+
     def translate(self, error: BaseException) -> BaseException:
         counterpart = _ASYNCIO_ERRORS.get(type(error))
         if counterpart is None:
@@ -98,7 +105,7 @@ class _ExecutorCall(Call):
 
 
 class _Worker:
-    __slots__ = ("idle_since", "is_dismissed", "signal", "thread")
+    __slots__ = ("idle_since", "is_dismissed", "is_for_executor", "signal", "thread")
 
     thread: threading.Thread
 
@@ -108,6 +115,24 @@ class _Worker:
         # Holding the pool's lock.
         self.idle_since = 0.0
         self.is_dismissed = False
+        self.is_for_executor = False  # While it makes a limited call. Its own thread sets it.
+
+
+class _Thread(threading.Thread):
+    """A daemon, so that an abandoned call cannot keep the process from ending.
+
+    The process waits for the executor's calls by `_join_all`. A thread that one of those starts
+    copies `daemon`, and must find what it would in a `ThreadPoolExecutor`.
+    """
+
+    def __init__(self, work: Callable[[_Worker], None], worker: _Worker, name: str) -> None:
+        super().__init__(target=work, args=(worker,), name=name, daemon=True)
+        self._has_daemon_parent = threading.current_thread().daemon
+        self._worker = worker
+
+    @property
+    def daemon(self) -> bool:  # type: ignore[override]
+        return self._has_daemon_parent or not self._worker.is_for_executor
 
 
 class Pool:
@@ -186,6 +211,7 @@ class Pool:
             self._admitted += 1
             self._limited += call.is_limited
             self._ready.append(call)
+            call.is_admitted = True
             worker = self._choose_worker()
             if worker is not None and self._idle:
                 self._dismiss_spare(self._now() - _IDLE_SECONDS)
@@ -199,7 +225,7 @@ class Pool:
         worker = _Worker()
         # The names that these threads have on any other loop.
         name = f"asyncio_{len(self._workers)}" if is_for_executor else "AnyIO worker thread"
-        worker.thread = threading.Thread(target=self._work, args=(worker,), name=name)
+        worker.thread = _Thread(self._work, worker, name)
         try:
             Context().run(worker.thread.start)  # On free-threaded builds it inherits this context.
         except BaseException:  # After a second Ctrl-C, it may have started all the same.
@@ -237,10 +263,12 @@ class Pool:
         while worker.signal.acquire() and not worker.is_dismissed:
             call = self._take(worker, None)
             while call is not None:
+                worker.is_for_executor = call.is_limited
                 call.execute()
+                worker.is_for_executor = False
                 # Idle before its result is seen, so that the caller's next call finds this thread.
                 following = self._take(worker, call)
-                call.post(call.deliver)
+                call.report()
                 call = following
 
     def _take(self, worker: _Worker, finished: Call | None) -> Call | None:
@@ -287,7 +315,7 @@ class Pool:
     def keep_workers(self, keeps: bool) -> None:
         """Whether as many as the limit stay for good, as an executor's threads do."""
         with self._lock:
-            self._kept = self._limit if keeps and _CAN_KEEP else 0
+            self._kept = self._limit if keeps else 0
             if not self._is_loop_running:
                 self._dismiss_spare(inf)
 
@@ -341,5 +369,5 @@ def _reset_all() -> None:
         pool.reset()
 
 
-_CAN_KEEP = call_before_exit(_join_all)
+call_before_exit(_join_all)
 os.register_at_fork(after_in_child=_reset_all)

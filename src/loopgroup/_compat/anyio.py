@@ -57,6 +57,11 @@ _BUILT_ON_EVENTS = ("MemoryObjectSendStream.", "MemoryObjectReceiveStream.", "Co
 SCOPE_MESSAGE = "Cancelled via cancel scope "
 
 
+def real_limiter(limiter: Any) -> Any:
+    """One that was made outside any loop is an adapter for another."""
+    return limiter._limiter if type(limiter) is _sync.CapacityLimiterAdapter else limiter
+
+
 def is_scope_cancellation(error: asyncio.CancelledError) -> bool:
     """Tell anyio's cancel scopes, which cancel again at each checkpoint, from Task.cancel()."""
     return bool(error.args) and str(error.args[0]).startswith(SCOPE_MESSAGE)

@@ -1,6 +1,7 @@
 """The private names of `threading`."""
 
 import _thread
+import atexit
 import threading
 from collections.abc import Callable
 
@@ -21,11 +22,10 @@ def is_held_here(lock: _thread.RLock) -> bool:
     return bool(lock._is_owned())  # type: ignore[attr-defined]
 
 
-def call_before_exit(fn: Callable[[], None]) -> bool:
-    """Before Python waits for its threads, which is before `atexit`. False if it cannot."""
+def call_before_exit(fn: Callable[[], None]) -> None:
+    """Before Python waits for its threads, which is before `atexit`."""
     register = getattr(threading, "_register_atexit", None)
     if register is None:
-        log_missing("threading", "_register_atexit", "worker threads end whenever their loop stops")
-        return False
+        log_missing("threading", "_register_atexit", "the executor's calls are awaited by atexit")
+        register = atexit.register
     register(fn)
-    return True

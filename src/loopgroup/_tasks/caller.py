@@ -7,7 +7,7 @@ from typing import Any
 
 from .._compat.anyio import SCOPE_MESSAGE
 from .checkpoints import require_tasks
-from .tree import LoopTasks, Node, current_node, new_cancellation
+from .tree import LoopTasks, Node, new_cancellation, node_of
 
 
 class Caller:
@@ -16,12 +16,13 @@ class Caller:
     Its fields never change, so any thread may read them.
     """
 
-    __slots__ = ("_node", "_tasks", "loop")
+    __slots__ = ("_node", "_tasks", "loop", "task")
 
     def __init__(self) -> None:
         self._tasks = require_tasks()
-        self._node = current_node(self._tasks)
         self.loop = self._tasks.loop
+        self.task = current_task(self.loop)
+        self._node = node_of(self._tasks, self.task)
 
     def raise_if_cancelled(self) -> None:
         """From any thread."""

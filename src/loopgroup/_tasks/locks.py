@@ -19,6 +19,7 @@ from typing import Self
 import anyio
 
 from .._trio import enable_ki_protection
+from .caller import Caller
 from .flag import Flag, count_waiting, new_flag, wait_until_set
 from .info import describe
 from .permits import CALLER, Permits
@@ -234,8 +235,9 @@ class CapacityLimiter(anyio.CapacityLimiter):
         )
 
 
-def permits_of(limiter: CapacityLimiter) -> Permits:
-    return limiter._permits
+def permits_of(limiter: object) -> Permits | None:
+    """None for another backend's limiter, and for a subclass, whose methods must be called."""
+    return limiter._permits if type(limiter) is CapacityLimiter else None
 
 
 def holders_awaited_in(frames: Iterable[FrameType], task: object) -> list[object]:
@@ -244,6 +246,7 @@ def holders_awaited_in(frames: Iterable[FrameType], task: object) -> list[object
         if frame.f_globals is globals():
             awaited = frame.f_locals.get("self")
             if isinstance(awaited, Lock | CapacityLimiter):
-                holders = awaited._permits.borrowers()
+                borrowers = awaited._permits.borrowers()
+                holders = [each.task if isinstance(each, Caller) else each for each in borrowers]
                 return [] if any(holder is task for holder in holders) else holders
     return []
