@@ -4,15 +4,18 @@ A program is an async generator. It sets up, and yields a function that does one
 checks it, and returns how many operations that was. Its name is in suites.ANYIO_PROGRAMS.
 """
 
+import asyncio
 import contextlib
 import sys
 import time
+from typing import Annotated
 
 import anyio
 import anyio.lowlevel
 from common import answer, loop_factory
 
 BATCH = 100
+CALLERS = 32
 
 
 async def timeout():
@@ -84,6 +87,59 @@ async def memory_stream():
 
     with send, receive:
         yield batch
+
+
+def calls_in_threads(in_thread, callers):
+    async def call(results):
+        for _ in range(BATCH):
+            results.append(await in_thread(abs, -1))
+
+    async def batch():
+        results = []
+        async with anyio.create_task_group() as tasks:
+            for _ in range(callers):
+                tasks.start_soon(call, results)
+        assert sum(results) == callers * BATCH
+        return callers * BATCH
+
+    return batch
+
+
+async def to_thread():
+    yield calls_in_threads(anyio.to_thread.run_sync, CALLERS)
+
+
+async def to_thread_lone():
+    yield calls_in_threads(anyio.to_thread.run_sync, 1)
+
+
+async def asyncio_to_thread():
+    yield calls_in_threads(asyncio.to_thread, CALLERS)
+
+
+async def fastapi_def():
+    from fastapi import Depends, FastAPI
+
+    app = FastAPI()
+
+    def name():
+        return "world"
+
+    @app.get("/")
+    def index(who: Annotated[str, Depends(name)]):
+        return {"hello": who}
+
+    async def call():
+        for _ in range(10):
+            assert await call_app(app) == b'{"hello":"world"}'
+
+    async def batch():
+        async with anyio.create_task_group() as tasks:
+            for _ in range(CALLERS):
+                tasks.start_soon(call)
+        return CALLERS * 10
+
+    yield batch
 
 
 async def fastapi_middleware():

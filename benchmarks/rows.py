@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from .suites import (
     ANYIO,
-    ANYIO_PEERS,
     ANYIO_PROGRAMS,
     HANDLER_MICROSECONDS,
     PIPELINE,
@@ -13,6 +12,7 @@ from .suites import (
     QUEUE_SIZES,
     STREAM,
     TRIO_STREAM,
+    anyio_peers,
 )
 
 BASELINE = " (baseline)"
@@ -168,7 +168,7 @@ def backend_rows():
     for python, label, suffix in ("gil", "", ""), ("free", ", 3.14t", "-free"):
         for program, work in ANYIO_PROGRAMS.items():
             case = f"{python} {program} {{}}"
-            peers = best("the best anyio", case, ANYIO_PEERS)
+            peers = best("the best anyio", case, anyio_peers(program))
             name = f"anyio-{program.replace('_', '-')}{suffix}"
             yield name, work + label, case.format("loopgroup"), *peers, "cpu_us"
 

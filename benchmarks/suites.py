@@ -136,9 +136,16 @@ ANYIO_PROGRAMS = {
     "ten_tasks": "Start ten tasks and join them",
     "cancel_group": "Cancel a task group with a waiting child",
     "memory_stream": "anyio's memory stream",
+    "to_thread": "`anyio.to_thread.run_sync`, 32 callers",
+    "to_thread_lone": "`anyio.to_thread.run_sync`, one caller",
+    "asyncio_to_thread": "`asyncio.to_thread`, 32 callers",
+    "fastapi_def": "A FastAPI `def` endpoint with a dependency, 32 callers in process",
     "fastapi_middleware": "FastAPI with an `http` middleware, called in process",
 }
-ANYIO_PEERS = ("uvloop", "zuvloop", "trio")
+
+
+def anyio_peers(program):
+    return ("uvloop", "zuvloop", *(() if program.startswith("asyncio") else ("trio",)))
 
 
 def backend(bench):
@@ -148,7 +155,7 @@ def backend(bench):
         )
         for python in ("gil", "free")
         for program in ANYIO_PROGRAMS
-        for library in ("loopgroup", *ANYIO_PEERS)
+        for library in ("loopgroup", *anyio_peers(program))
     }
 
 
