@@ -12,10 +12,7 @@ from ._backend.named import new_event_loop
 from ._bridge.future import Future, ScheduledFuture
 from ._channel.channel import Channel
 from ._channel.channel_group import ChannelGroup, SlowPeerError
-from ._channel.context import HandlerContext
 from ._channel.events import ServerDraining
-from ._channel.handler import ChannelHandler
-from ._channel.pipeline import Pipeline
 from ._channel.streams import ByteStream, MessageStream
 from ._errors import (
     DeadlockError,
@@ -36,6 +33,9 @@ from ._loop.dump import LoopRecord, TaskDump, TaskRecord
 from ._loop.event_loop import EventLoop, LoopStatistics
 from ._loop.rejection import backoff, reject
 from ._loop.thread import LoopState
+from ._pipeline.context import HandlerContext
+from ._pipeline.handler import ChannelHandler
+from ._pipeline.pipeline import Pipeline
 from ._services.relay import RelayError, relay
 from ._services.server import Server, ServerStatistics
 from ._sharing.broadcast import Broadcast, Subscription

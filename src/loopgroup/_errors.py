@@ -1,6 +1,9 @@
 """The exceptions that loopgroup raises, and the logger for those nobody catches."""
 
 import logging
+from typing import TypeVar
+
+E = TypeVar("E", bound=BaseException)
 
 logger = logging.getLogger("loopgroup")
 
@@ -42,3 +45,21 @@ class FrameTooLongError(PeerError):
 
 class CorruptFrameError(PeerError):
     """The peer sent bytes that cannot be a frame."""
+
+
+def duplicate(error: E) -> E:
+    """To raise in place of an error that is kept, whose traceback would lead back to its keeper."""
+    copy = type(error).__new__(type(error), *error.args)  # Its __init__ may take other arguments.
+    copy.args, copy.__cause__ = error.args, error.__cause__
+    vars(copy).update(vars(error))
+    if hasattr(error, "__notes__"):
+        copy.__notes__ = list(error.__notes__)
+    return copy
+
+
+def drop_tracebacks(error: BaseException | None) -> None:
+    """Of it, and of what caused it."""
+    while error is not None and error.__traceback__ is not None:
+        error.__traceback__ = None
+        drop_tracebacks(error.__cause__)
+        error = error.__context__

@@ -17,3 +17,9 @@ def to_ascii(name: str) -> str:
         return idna.encode(name, uts46=True).decode()
     except UnicodeError as error:
         raise ValueError(f"{name!r} is not a valid host name: {error}") from None
+
+
+def to_tls_name(name: str) -> str:
+    """A final dot only tells the resolver that a name is complete. No certificate has one."""
+    name = to_ascii(name)
+    return name[:-1] if name[-1:] in (".", b".") else name

@@ -11,10 +11,10 @@ import codecs as _text
 import itertools
 from typing import Any, Literal
 
-from ._channel.context import HandlerContext
-from ._channel.handler import ChannelHandler
 from ._checks import require_count
 from ._errors import CorruptFrameError, FrameTooLongError, logger
+from ._pipeline.context import HandlerContext
+from ._pipeline.handler import ChannelHandler
 
 __all__ = [
     "ByteToMessageDecoder",
@@ -89,6 +89,7 @@ class ByteToMessageDecoder(ChannelHandler):
     def __decode_all(self, ctx: HandlerContext, buffer: bytearray) -> bool:
         """Return whether it stopped for want of bytes."""
         while buffer and not ctx.is_removed and ctx.claim_read(buffer):
+            size = len(buffer)
             frame = self.__next_frame(ctx, buffer)
             if frame is None:
                 ctx.renew_read()
@@ -97,28 +98,23 @@ class ByteToMessageDecoder(ChannelHandler):
             if self.__arrived_meanwhile:
                 buffer += b"".join(self.__arrived_meanwhile)
                 self.__arrived_meanwhile = ()
-            elif frame is None:
+            elif frame is None and len(buffer) == size:
                 return ctx.channel.is_open
         return False
 
     def __next_frame(self, ctx: HandlerContext, buffer: bytearray) -> object | None:
-        while size := len(buffer):
-            try:
-                frame = self.decode(ctx, buffer)
-                if frame is not None:
-                    if len(buffer) == size:
-                        raise RuntimeError(
-                            f"{type(self).__name__}.decode() returned a frame and left its "
-                            "bytes: remove them with `del buffer[:size]`"
-                        )
-                    return frame
-            except Exception as error:
-                self.exception_caught(ctx, error)
-                if not ctx.channel.is_open:
-                    break
-            if len(buffer) == size or ctx.is_removed:
-                break
-        return None
+        size = len(buffer)
+        try:
+            frame = self.decode(ctx, buffer)
+            if frame is not None and len(buffer) == size:
+                raise RuntimeError(
+                    f"{type(self).__name__}.decode() returned a frame and left its "
+                    "bytes: remove them with `del buffer[:size]`"
+                )
+        except Exception as error:
+            self.exception_caught(ctx, error)
+            return None
+        return frame
 
     def handler_removed(self, ctx: HandlerContext) -> None:
         if not self.__is_decoding:
@@ -150,7 +146,7 @@ class DelimiterDecoder(ByteToMessageDecoder):
         self._is_skipping = False
 
     def take_buffered(self) -> bytes:
-        self._searched = 0
+        self._searched, self._is_skipping = 0, False
         return super().take_buffered()
 
     def _frame_end(self, buffer: bytearray, end: int) -> int:
@@ -256,6 +252,10 @@ class LengthFieldDecoder(ByteToMessageDecoder):
         self._byteorder = byteorder
         self._to_skip = 0  # The channel's loop only.
 
+    def take_buffered(self) -> bytes:
+        self._to_skip = 0
+        return super().take_buffered()
+
     def decode(self, ctx: HandlerContext, buffer: bytearray) -> bytes | None:
         if self._to_skip:
             self._to_skip = _skip(buffer, self._to_skip)
@@ -315,6 +315,10 @@ class VarintDecoder(ByteToMessageDecoder):
         self._max_length = max_length
         self.max_buffered = max_length + _LONGEST_VARINT
         self._to_skip = 0  # The channel's loop only.
+
+    def take_buffered(self) -> bytes:
+        self._to_skip = 0
+        return super().take_buffered()
 
     def decode(self, ctx: HandlerContext, buffer: bytearray) -> bytes | None:
         if self._to_skip:

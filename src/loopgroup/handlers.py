@@ -7,10 +7,10 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-from ._channel.context import HandlerContext
-from ._channel.handler import ChannelHandler
 from ._checks import require_seconds
 from ._errors import PeerError, logger
+from ._pipeline.context import HandlerContext
+from ._pipeline.handler import ChannelHandler
 
 __all__ = ["Idle", "IdleState", "IdleStateHandler", "IdleTimeoutError", "LoggingHandler"]
 

@@ -1,85 +1,118 @@
-"""Accepting a plain asyncio server's connections. Loop thread only."""
+"""Accepting an asyncio server's connections. Loop thread only."""
 
 from __future__ import annotations
 
 import asyncio
 import socket
+import ssl
 from collections.abc import Callable
 from contextvars import Context, copy_context
-from typing import Any
+from typing import Protocol
 
 from .._selectors.contract import Addresses
 from .._socket.connection import Connection
-from .._socket.sockets import accept
-from .transport import SocketTransport
+from .._socket.listener import Listener
+from .._turn.turn import Turn
+from .guard import guard
+from .transport import SocketTransport, SSLTransport
 
 Factory = Callable[[], asyncio.BaseProtocol]
 
 
-def accept_batch(
-    loop: Any,
-    factory: Factory,
-    listener: socket.socket,
-    server: Any,
-    most: int,
-    context: Context | None,
-) -> bool:
-    """Serve those that wait. False after an error, for the stock code to meet again and report."""
-    served: list[SocketTransport] = []
-    try:
-        for _ in range(most):
-            if server is not None and not server.is_serving():  # A protocol has closed it.
-                break
-            try:
-                sock, addresses = accept(listener, loop.turn.poller.selector)
-            except BlockingIOError:
-                break
-            except OSError:
-                return False
-            own = copy_context() if context is None else context.copy()
-            try:
-                served.append(own.run(_open, loop, factory, sock, addresses, server))
-                served[-1].start()
-            except (SystemExit, KeyboardInterrupt):
-                raise
-            except BaseException as error:
-                message = "Error on transport creation for incoming connection"
-                loop.call_exception_handler({"message": message, "exception": error})
-        return True
-    finally:
-        if served:
-            _guard_first_steps(loop, served)
+class Loop(Protocol):
+    turn: Turn
+
+    def make_transport(
+        self,
+        connection: Connection,
+        protocol: asyncio.BaseProtocol,
+        context: Context | None,
+        kind: type[SocketTransport],
+    ) -> SocketTransport: ...
 
 
-def _open(
-    loop: Any, factory: Factory, sock: socket.socket, addresses: Addresses, server: Any
-) -> SocketTransport:
-    try:
-        protocol = factory()
-        connection = Connection(loop.turn, sock, addresses)
-    except BaseException:
-        sock.close()
-        raise
-    transport: SocketTransport = loop.make_transport(connection, protocol, None)
-    transport.join(server)
-    return transport
-
-
-def _guard_first_steps(loop: asyncio.AbstractEventLoop, served: list[SocketTransport]) -> None:
-    """Close the transports if every task is cancelled before those of their protocols have begun.
-
-    Such a task never reaches its `finally`. The stock loop has a task of its own for each
-    connection, which is cancelled with the rest, and closes it. One for a batch does as well.
+class ServerSocket:
+    """The stock loop gives each connection a task. If every task is cancelled, as by
+    asyncio.run(), that one closes it. Here only two kinds of connection need such a task: one in
+    its handshake, and one whose protocol has made a task that has yet to reach its `try`.
     """
 
-    async def guard() -> None:
-        try:
-            await asyncio.sleep(0)
-        except asyncio.CancelledError:
-            for transport in served:
-                transport.close()
-            raise
+    def __init__(
+        self,
+        loop: Loop,
+        factory: Factory,
+        sock: socket.socket,
+        tls: ssl.SSLContext | None,
+        server: asyncio.Server,
+        meet_error: Callable[[], object],
+        backlog: int,
+        handshake_timeout: float | None,
+        shutdown_timeout: float | None,
+        context: Context | None = None,  # Newer Pythons pass that in which the server was made.
+    ) -> None:
+        self._loop = loop
+        self._factory = factory
+        self._sock = sock
+        self._tls = tls
+        self._server = server
+        self._meet_error = meet_error
+        self._backlog = backlog
+        self._timeouts = handshake_timeout, shutdown_timeout
+        self._context = context
+        self._ready = loop.turn.callbacks.ready
+        self._unguarded: list[SocketTransport] = []
 
-    coroutine = guard()
-    coroutine.send(None)  # Into the `try`, which a task that is cancelled unbegun would skip.
-    asyncio.Task(coroutine, loop=loop, name="accept")
+    def start(self) -> None:
+        most = max(self._backlog, 0) + 1
+        listener = Listener(self._loop.turn, self._sock, most, self._serve, self._on_error)
+        listener.after_batch = self._guard_batch
+        listener.start(self._context)
+
+    def _on_error(self, listener: Listener, error: OSError) -> None:
+        self._meet_error()  # The stock code meets it again, reports it, and may pause.
+
+    def _serve(self, sock: socket.socket, addresses: Addresses) -> None:
+        queued, context = len(self._ready), copy_context()
+        try:
+            try:
+                protocol = context.run(self._factory)
+                connection = Connection(self._loop.turn, sock, addresses)
+            except BaseException:
+                sock.close()
+                raise
+            kind = SSLTransport if self._tls else SocketTransport
+            transport = self._loop.make_transport(connection, protocol, context, kind)
+            transport.join(self._server)
+            if self._tls:
+                return self._shake_hands(transport, self._tls)
+            try:
+                transport.start()
+            finally:
+                if len(self._ready) > queued:
+                    self._unguarded.append(transport)
+        except (SystemExit, KeyboardInterrupt):
+            raise
+        except BaseException as error:
+            message = "Error on transport creation for incoming connection"
+            self._server.get_loop().call_exception_handler({"message": message, "exception": error})
+
+    def _shake_hands(self, transport: SocketTransport, tls: ssl.SSLContext) -> None:
+        done = self._server.get_loop().create_future()
+        try:
+            transport.begin_tls(
+                tls,
+                done,
+                transport.start,
+                server_side=True,
+                ssl_handshake_timeout=self._timeouts[0],
+                ssl_shutdown_timeout=self._timeouts[1],
+            )
+        except BaseException:
+            transport.abort()
+            raise
+        guard([transport], done)
+
+    def _guard_batch(self) -> None:
+        if self._unguarded:
+            transports, self._unguarded = self._unguarded, []
+            guard(transports, None)

@@ -99,7 +99,7 @@ class ProtocolAdapter(Receiver):
         self.is_close_pending = True
         connection.set_paused(BY_CLOSE, not connection.may_drain())
         connection.set_paused(BY_USER | BY_SENDFILE, False)
-        closing.give_up_after(connection, inf, self.close_timeout)
+        closing.set_limit(connection, closing.Limit.STALL, self.close_timeout)
 
     def on_data(self, data: Any) -> None:
         try:
@@ -165,9 +165,6 @@ class ProtocolAdapter(Receiver):
             self._report(error, f"protocol.{method}() failed")
         if self.is_close_pending and not self.is_told_to_pause:
             self.close()
-
-    def on_loop_closing(self) -> None:
-        closing.close(self._connection, closing.CLOSE_TIMEOUT)
 
     def on_closed(self, error: BaseException | None) -> None:
         try:

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from .._channel.weights import snapshot
+from .._socket.outbound import snapshot
 from .._turn.callbacks import Callbacks
 from .._turn.wrong_thread import refusal
 

@@ -144,8 +144,8 @@ class SocketTransport(TransportBase):
             self.extra.update(
                 ssl_object=session,
                 sslcontext=session.context,
-                peercert=session.getpeercert(),
-                cipher=session.cipher(),
+                peercert=tls.details.get("peer_certificate"),
+                cipher=tls.details.get("cipher"),
                 compression=session.compression(),
             )
 
@@ -167,7 +167,7 @@ class SocketTransport(TransportBase):
                 raise error
             return region.sent
         finally:
-            region.end(None)
+            connection.withdraw(region)
             region.update_position()
             connection.set_paused(BY_SENDFILE, False)
             adapter.is_sending_file = False
@@ -258,6 +258,10 @@ class SocketTransport(TransportBase):
     @on_own_loop
     def abort(self) -> None:
         self._connection.abort()
+
+
+class SSLTransport(SocketTransport):
+    """One that began in TLS. As on the stock loop, the name of its class says so."""
 
 
 def _seconds(value: float | None, name: str, default: float) -> float:

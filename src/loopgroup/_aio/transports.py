@@ -22,10 +22,10 @@ from .._socket.file_region import FileRegion
 from .._socket.linger import linger_before_exit
 from .._socket.sockets import prepare
 from .._turn.turn import Turn
-from .accepting import Factory, accept_batch
+from .accepting import Factory, ServerSocket
 from .datagrams import DatagramBatches
 from .foreign import Server, guarded, on_own_loop, require_own_loop
-from .transport import SocketTransport
+from .transport import SocketTransport, SSLTransport
 
 _DatagramTransport = guarded(StockDatagramTransport)
 _ReadPipeTransport = guarded(StockReadPipeTransport)
@@ -77,10 +77,6 @@ class _IpDatagramTransport(DatagramHooks, _DatagramTransport):  # type: ignore[m
         super().close()
 
 
-class _SSLTransport(SocketTransport):
-    """One that began in TLS. As on the stock loop, the name of its class says so."""
-
-
 class TransportLoop(LoopBase):
     """The stock selector loop, with stream transports that sit on a connection."""
 
@@ -114,25 +110,11 @@ class TransportLoop(LoopBase):
         self, factory: Factory, sock: Any, tls: Any, server: Any, *args: Any, **options: Any
     ) -> None:
         server.__class__ = Server
-        self.stock_start_accepting(factory, sock, tls, server, *args, **options)
-
-    def accept_ready(
-        self,
-        factory: Factory,
-        listener: socket.socket,
-        sslcontext: ssl.SSLContext | None = None,
-        server: Any = None,
-        backlog: int = 100,
-        *args: Any,
-        **options: Any,
-    ) -> None:
-        """The stock loop gives each connection a task, which only a handshake needs."""
-        if not sslcontext and not self.get_debug():
-            # Newer Pythons pass the context in which the server was made.
-            context = args[-1] if args and isinstance(args[-1], Context) else None
-            if accept_batch(self, factory, listener, server, backlog + 1, context):
-                return
-        self.stock_accept_ready(factory, listener, sslcontext, server, backlog, *args, **options)
+        if options or len(args) not in (3, 4) or self.get_debug() or not self.stock_accept_ready:
+            return self.stock_start_accepting(factory, sock, tls, server, *args, **options)  # type: ignore[no-any-return]
+        self.check_has_no_transport(sock)
+        meet_error = partial(self.stock_accept_ready, factory, sock, tls, server, *args)
+        ServerSocket(self, factory, sock, tls, server, meet_error, *args).start()
 
     def _open_transport(
         self,
@@ -183,7 +165,7 @@ class TransportLoop(LoopBase):
             sslcontext = ssl.create_default_context()
             if not options.get("server_hostname"):
                 sslcontext.check_hostname = False
-        transport = self._open_transport(rawsock, protocol, extra, server, context, _SSLTransport)
+        transport = self._open_transport(rawsock, protocol, extra, server, context, SSLTransport)
         try:
             transport.begin_tls(sslcontext, waiter, transport.start, **options)
         except BaseException:

@@ -13,6 +13,7 @@ from .._checks import require_function
 from .._compat.futures import BaseFuture, has_stock_waiters
 from .._errors import LoopClosedError
 from .._interrupts import call_back, protected
+from .._locks import global_lock
 from .cancellation import Ending, TakesTaskCancel, wait_for
 from .parking_lot import ParkingLot
 from .waiter import Waiter, checkpoint
@@ -20,6 +21,7 @@ from .waiter import Waiter, checkpoint
 T = TypeVar("T")
 
 _process = os.getpid()  # Only fork() changes it.
+_lazy_lock = global_lock()
 
 
 class Source(Protocol):
@@ -283,6 +285,42 @@ class _ObservedFuture(Future[None]):
     async def _outcome(self) -> None:
         await self.wait()
         return self.result()
+
+
+class Ender(Protocol):
+    def call_when_done(self, on_done: Callable[[], object]) -> bool: ...
+
+    def refuse_deadlock(self, call: str) -> None: ...
+
+
+class LazyFuture(_ObservedFuture):
+    """Like a promise's, but its state is made on first use. Most are returned, and dropped."""
+
+    def __init__(self, ender: Ender) -> None:
+        self._ender = ender
+        self._process = _process
+
+    def __getattr__(self, name: str) -> Any:
+        self._begin()
+        return object.__getattribute__(self, name)
+
+    @protected
+    def _begin(self) -> None:
+        promise = Promise(self._ender.refuse_deadlock)
+        state = vars(promise.future)
+        state["_process"] = self._process
+        with _lazy_lock:
+            if "_source" in vars(self):
+                return
+            # It takes on its state whole, so that no thread finds it pending after the end.
+            if self._process == _process and not self._ender.call_when_done(self._end):
+                promise.succeed()
+            vars(self).update(state)
+
+    def _end(self) -> None:
+        with _lazy_lock:  # It may still be taking on its state.
+            pass
+        settle(self, outcome.Value(None))
 
 
 class Promise:

@@ -1,14 +1,17 @@
 cimport cython
 
-from .core cimport Core
-from .mailbox cimport Mailbox
-from .weights cimport size_of, snapshot
 from .._socket.writer cimport Writer
+from .core cimport Core
+from .outbox cimport Outbox, Request
 
 cdef Py_ssize_t _LOOP_ALLOWANCE
+cdef int WRITE
 
-@cython.locals(core=Core, mailbox=Mailbox, writer=Writer, count=Py_ssize_t, batch=list, call=tuple,
-               thread_id=cython.ulong)
+@cython.locals(
+    core=Core, writer=Writer, count=Py_ssize_t, backlog=Py_ssize_t, batch=list, request=Request
+)
 cpdef tuple broadcast(tuple members, message, Core exclude, Py_ssize_t max_backlog)
+@cython.locals(writer=Writer, outbox=Outbox)
+cdef bint _is_slow(Core core, Py_ssize_t max_backlog) except -1
 @cython.locals(core=Core)
-cpdef _run_next(list batch, Py_ssize_t count)
+cpdef _run_outboxes(list batch, double until)

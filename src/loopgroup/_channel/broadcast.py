@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from threading import get_ident
 from typing import Any
 
+from .._clock import monotonic
+from .._pipeline.order import WRITE
 from .._turn.turn import Turn
 from .core import Core
-from .weights import size_of, snapshot
+from .outbox import Request
 
 # What may wait beyond `max_backlog` for a member whose peer is not the one that lags.
 _LOOP_ALLOWANCE = 8 * 1024 * 1024
@@ -17,27 +18,27 @@ def broadcast(
     members: tuple[Core, ...], message: Any, exclude: Core | None, max_backlog: int
 ) -> tuple[int, list[Core]]:
     """Return how many it was given to, and those that are too slow for it."""
-    message = snapshot(message)
-    call = (None, message, size_of(message, 0))
-    count, thread_id = 0, get_ident()
+    request = Request(None, message, WRITE)
+    count = 0
     slow: list[Core] = []
     elsewhere: dict[Turn, list[Core]] = {}
     last_turn, batch = None, []
     try:
         for core in members:
-            mailbox, writer = core.mailbox, core.connection.writer
             if core is exclude or core.connection.closing:
                 continue
-            if (writer.is_stalled and writer.buffered() > max_backlog) or mailbox.has_backlog(
-                max_backlog + _LOOP_ALLOWANCE
-            ):
+            writer = core.connection.writer
+            backlog = writer.buffered() + core.waiting_bytes()
+            if backlog > max_backlog and _is_slow(core, max_backlog):
                 slow.append(core)
                 continue
             count += 1
-            if mailbox.thread_id == thread_id and mailbox.is_owner():
-                core.write_and_flush(message)
+            if core.is_owner():
+                core.ask(None, request.argument, WRITE)
                 continue
-            turn = mailbox.enqueue(call)
+            core.refuse_if_forked()
+            core.open_outbox().add(request)
+            turn = core.turn()
             if turn is not last_turn:
                 if turn not in elsewhere:
                     elsewhere[turn] = []
@@ -45,12 +46,19 @@ def broadcast(
             batch.append(core)
     finally:
         for turn, batch in elsewhere.items():
-            if not turn.jobs.post_counted(_run_next, batch):
+            if not turn.jobs.post_or_update(_run_outboxes, batch, monotonic()):
                 for core in batch:
-                    core.mailbox.abandon(turn)
+                    core.abandon(turn)
     return count, slow
 
 
-def _run_next(batch: list[Core], count: int) -> None:
+def _is_slow(core: Core, max_backlog: int) -> bool:
+    writer, outbox = core.connection.writer, core.open_outbox()
+    if writer.is_stalled and writer.buffered() + outbox.held_weight() > max_backlog:
+        return True
+    return outbox.backlog() > max_backlog + _LOOP_ALLOWANCE
+
+
+def _run_outboxes(batch: list[Core], until: float) -> None:
     for core in batch:
-        core.mailbox.run_next(count)
+        core.run_outbox(until)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import socket
 import ssl
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast, overload
 
 import anyio
 
@@ -12,27 +13,29 @@ from .._bridge.future import Future
 from .._bridge.parking_lot import wait_until
 from .._bridge.waiter import checkpoint
 from .._checks import require_seconds
-from .._hostnames import to_ascii
+from .._hostnames import to_tls_name
 from .._interrupts import protected
-from .._socket.activity import Activity
+from .._pipeline.order import WRITE
+from .._pipeline.pipeline import Pipeline
 from .._socket.attributes import attributes_of
+from .._socket.connection import Connection
 from .._socket.datagram import DatagramConnection
 from .._socket.handshake import require_context
-from .._socket.reader import BY_USER
+from .._socket.progress import Progress
+from .._socket.reader import BY_FULL_INBOX, BY_USER
 from .._socket.states import Input
 from .._turn.executor import EventExecutor, turn_of
+from .._turn.job import travelling_context
 from . import operations
-from .blame import require_loop
 from .core import Core
-from .pipeline import Pipeline
 from .streams import CHANNEL, ByteStream, DatagramStream, MessageStream
-from .weights import size_of, snapshot
 
 if TYPE_CHECKING:
     from .trio_stream import TrioStream
 
 T = TypeVar("T")
 D = TypeVar("D")
+S = TypeVar("S", bound="ByteStream | MessageStream[Any]")
 
 _NO_DEFAULT = object()
 
@@ -45,23 +48,19 @@ class Channel:
     thread's calls keep their order.
     """
 
-    __slots__ = ("__weakref__", "_core", "_pipeline")
+    __slots__ = ("__weakref__", "_core")
 
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._pipeline: Pipeline | None = None  # The channel's loop only.
-        core.channel = self
 
     def __repr__(self) -> str:
-        serial = self._core.mailbox.serial
-        return f"<Channel {serial} {self.local_address!r} to {self.remote_address!r}>"
+        return repr(self._core)
 
     # ---- Any thread ----
 
     @property
     def loop(self) -> EventExecutor:
-        loop: EventExecutor = self._core.mailbox.turn().handle
-        return loop
+        return cast(EventExecutor, self._core.turn().handle)
 
     @property
     def local_address(self) -> Any:
@@ -85,12 +84,12 @@ class Channel:
     @property
     def pending_bytes(self) -> int:
         """Bytes written, from any thread, that the kernel has not taken."""
-        return self._core.mailbox.pending_bytes()
+        return self._core.pending_bytes()
 
     @property
     def is_writable(self) -> bool:
         """False from the high water mark down to the low one, and once the output ends."""
-        return self._core.mailbox.is_writable()
+        return self._core.is_writable()
 
     @property
     def close_timeout(self) -> float:
@@ -105,7 +104,7 @@ class Channel:
     @property
     def close_future(self) -> Future[None]:
         """Done once the socket is closed and the handlers are removed. It never fails."""
-        return self._core.mailbox.close_future()
+        return self._core.close_future()
 
     @overload
     def extra(self, attribute: T) -> T: ...
@@ -125,20 +124,13 @@ class Channel:
 
         Once the output has ended it is dropped, and `drain()` raises.
         """
-        if self._core.mailbox.is_owner():
-            self._core.write(message)
-        else:
-            self._core.mailbox.post(self._core.write, (snapshot(message),), size_of(message, 0))
+        self._core.ask(self._core.write, message, WRITE)
 
     def flush(self) -> None:
-        self._core.mailbox.call(self._core.flush)
+        self._core.ask_for_flush()
 
     def write_and_flush(self, message: Any) -> None:
-        write = self._core.write_and_flush
-        if self._core.mailbox.is_owner():
-            write(message)
-        else:
-            self._core.mailbox.post(write, (snapshot(message),), size_of(message, 0))
+        self._core.ask(None, message, WRITE)
 
     @protected
     async def drain(self) -> None:
@@ -151,8 +143,7 @@ class Channel:
     @protected
     def shutdown_output(self) -> None:
         """Send EOF (close_notify, over TLS) after the flushed bytes. Reading goes on."""
-        self._core.mailbox.is_eof_asked = True
-        self._core.mailbox.call(self._core.shutdown_output)
+        self._core.shutdown_output(False)
 
     @protected
     def close(self, timeout: float | None = None) -> Future[None]:
@@ -163,20 +154,18 @@ class Channel:
         """
         if timeout is not None:
             require_seconds(timeout, "timeout")
-        self._core.mailbox.is_closing = True
-        self._core.mailbox.call(self._core.close, timeout)
-        return self.close_future
+        self._core.close(timeout)
+        return self._core.close_future()
 
     @protected
     def abort(self, reset: bool = False) -> None:
         """Try the flushed bytes once, and close: by a TCP reset if any are left, or if `reset`."""
-        self._core.mailbox.is_closing = True
-        self._core.mailbox.call(self._core.abort, reset)
+        self._core.abort(reset)
 
     @protected
     async def wait_draining(self) -> None:
         """Wait until this channel's server begins to drain."""
-        await wait_until(self._core.mailbox.watchers(), lambda: self._core.mailbox.is_draining)
+        await wait_until(self._core.watchers(), lambda: self._core.is_draining)
         await checkpoint()
 
     @protected
@@ -197,7 +186,7 @@ class Channel:
         require_seconds(handshake_timeout, "handshake_timeout", allow_zero=False)
         if isinstance(self._core.connection, DatagramConnection):
             raise TypeError("TLS needs a stream socket, and this channel has a datagram socket")
-        hostname = to_ascii(server_hostname) if server_hostname else None
+        hostname = to_tls_name(server_hostname) if server_hostname else None
         await operations.start_tls(self._core, context, server_side, hostname, handshake_timeout)
 
     @protected
@@ -231,8 +220,8 @@ class Channel:
 
         return TrioStream(self.stream())
 
-    def _stream_of(self, kind: type[T]) -> T:
-        stream = self._core.mailbox.stream(lambda: kind(self._core))  # type: ignore[call-arg]
+    def _stream_of(self, kind: type[S]) -> S:
+        stream = self._core.stream() or self._core.stream(kind(self, self._core))
         if not isinstance(stream, kind):
             raise RuntimeError("a channel has stream() or messages(), not both: use one")
         return stream
@@ -241,64 +230,87 @@ class Channel:
 
     @property
     def pipeline(self) -> Pipeline:
-        require_loop(self._core.mailbox, "channel.pipeline")
-        if self._pipeline is None:
-            self._pipeline = Pipeline(self._core.chain, self)
-        return self._pipeline
+        core = self._core
+        core.require_loop("channel.pipeline")
+        pipeline = core.pipeline or Pipeline(core, self)
+        core.pipeline = None if core.is_finished else pipeline
+        return pipeline
 
     @property
     def auto_read(self) -> bool:
         """Set it false to stop reading, and so push back on the peer."""
-        require_loop(self._core.mailbox, "channel.auto_read")
+        self._core.require_loop("channel.auto_read")
         return not self._core.connection.reader.pauses & BY_USER
 
     @auto_read.setter
     def auto_read(self, enabled: bool) -> None:
-        require_loop(self._core.mailbox, "channel.auto_read")
+        self._core.require_loop("channel.auto_read")
         self._core.connection.set_paused(BY_USER, not enabled)
 
     @property
     def is_reading(self) -> bool:
         """False while we hold the peer back: by `auto_read`, a full stream or unsent replies."""
-        require_loop(self._core.mailbox, "channel.is_reading")
+        self._core.require_loop("channel.is_reading")
         return self._core.connection.reader.is_wanted()
 
     def read(self) -> None:
         """Ask for one read, or one frame of a decoder's, while `auto_read` is off."""
-        require_loop(self._core.mailbox, "channel.read()")
+        self._core.require_loop("channel.read()")
         self._core.connection.request_read()
 
     def idle_times(self) -> tuple[float, float]:
         """Seconds since the peer last sent bytes, and since it last took some.
 
-        Both count from the first call at the earliest. The first is 0 unless `is_reading`.
+        Both count from the first call at the earliest. The first is 0 unless `is_reading`, or a
+        `relay` has paused the channel: then it is the time since the other peer took any bytes.
         """
-        require_loop(self._core.mailbox, "channel.idle_times()")
-        connection = self._core.connection
+        self._core.require_loop("channel.idle_times()")
+        connection, downstream = self._core.connection, self._core.downstream
         now = connection.turn.now()
-        if connection.activity is None:
-            connection.activity = Activity(now, connection.writer)
-        return connection.activity.idle_times(now, self.is_reading)
+        if connection.progress is None:
+            connection.progress = Progress(connection.writer.delivered, now)
+            connection.last_read = now
+        writing = connection.progress.look(now)
+        if downstream is not None and connection.reader.pauses == BY_FULL_INBOX:
+            # This pause is the doing of the relay's other peer, which is slow to take the input.
+            return min(downstream.look(now), now - connection.last_read), writing
+        return now - connection.last_read if self.is_reading else 0.0, writing
 
     @property
     def allow_half_closure(self) -> bool:
         """Whether the peer's EOF leaves the channel open. Unless set, it does with a stream."""
-        require_loop(self._core.mailbox, "channel.allow_half_closure")
+        self._core.require_loop("channel.allow_half_closure")
         return self._core.allows_half_closure()
 
     @allow_half_closure.setter
     def allow_half_closure(self, allowed: bool) -> None:
-        require_loop(self._core.mailbox, "channel.allow_half_closure")
+        self._core.require_loop("channel.allow_half_closure")
         self._core.half_closure = bool(allowed)
         self._core.close_if_input_ended()
 
     def set_water_marks(self, low: int, high: int) -> None:
         """The channel turns unwritable above `high` pending bytes, and writable at `low`."""
-        require_loop(self._core.mailbox, "channel.set_water_marks()")
+        self._core.require_loop("channel.set_water_marks()")
         if not 0 <= low <= high:
             raise ValueError(f"water marks need 0 <= low <= high, not low={low} and high={high}")
         self._core.connection.set_water_marks(low, high)
-        self._core.mailbox.wake_senders()
+        self._core.wake_senders()
+
+
+Initializer: TypeAlias = Callable[[Channel], object]
+
+
+def open_channel(connection: Connection, initializer: Initializer | None) -> Channel:
+    """If the initializer raises, the channel closes and the caller gets the exception."""
+    core = Core(connection, travelling_context())
+    channel = Channel(core)
+    try:
+        core.start(initializer, channel)
+    except BaseException:
+        connection.abort()
+        connection.release_socket()
+        raise
+    return channel
 
 
 def channel_under(stream: object) -> Channel | None:

@@ -10,6 +10,7 @@ from .._checks import require_count, require_seconds
 from .._errors import PeerError
 from .._interrupts import protected
 from .._locks import Lock
+from .._pipeline.order import CALL
 from .broadcast import broadcast
 from .channel import Channel, core_of
 from .core import Core
@@ -38,7 +39,7 @@ class ChannelGroup:
         self._max_backlog = max_backlog
         self._lock = Lock()
         # Any thread, holding _lock.
-        self._members: dict[Channel, None] = {}
+        self._members: dict[Core, Channel] = {}
         self._cores: tuple[Core, ...] | None = None  # Of the members, until those change.
         self._is_closed = False
 
@@ -48,11 +49,11 @@ class ChannelGroup:
 
     def __contains__(self, channel: object) -> bool:
         with self._lock:
-            return channel in self._members
+            return isinstance(channel, Channel) and core_of(channel) in self._members
 
     def __iter__(self) -> Iterator[Channel]:
         with self._lock:
-            return iter(list(self._members))
+            return iter(list(self._members.values()))
 
     @protected
     def add(self, channel: Channel) -> None:
@@ -60,33 +61,36 @@ class ChannelGroup:
         if not isinstance(channel, Channel):
             raise TypeError(f"add() takes a Channel, such as stream.channel, not {channel!r}")
         with self._lock:
-            if core_of(channel).mailbox.add_listener(self.discard):
-                self._members[channel] = self._cores = None
+            if core_of(channel).add_listener(self._remove):
+                self._members[core_of(channel)], self._cores = channel, None
             is_late = self._is_closed
         if is_late:
             channel.close()
 
     @protected
     def discard(self, channel: Channel) -> None:
+        if isinstance(channel, Channel):
+            self._remove(core_of(channel))
+
+    def _remove(self, core: Core) -> None:
         with self._lock:
-            if channel in self._members:
-                del self._members[channel]
+            if self._members.pop(core, None) is not None:
                 self._cores = None
-                core_of(channel).mailbox.remove_listener(self.discard)
+                core.remove_listener(self._remove)
 
     @protected
     def broadcast(self, message: Any, *, exclude: Channel | None = None) -> int:
         """Write and flush a message to each member. Return how many it was given to."""
         with self._lock:
             if self._cores is None:
-                self._cores = tuple(map(core_of, self._members))
+                self._cores = tuple(self._members)
             cores = self._cores
         excluded = core_of(exclude) if isinstance(exclude, Channel) else None
         count, slow = broadcast(cores, message, excluded, self._max_backlog)
         for core in slow if self._closes_slow else ():
-            self.discard(core.channel)
+            self._remove(core)
             error = SlowPeerError(f"more than {self._max_backlog} bytes were waiting for it")
-            core.mailbox.call(core.drop, error)
+            core.ask(core.drop, error, CALL)
         return count
 
     @protected

@@ -1,307 +1,541 @@
-"""A channel's life on its loop: what lies between its connection and its handlers."""
+"""A channel's life: what lies between its connection, its handlers and other threads."""
 
 from __future__ import annotations
 
+import itertools
+import weakref
 from collections.abc import Callable
 from contextvars import Context
+from functools import partial
 from math import inf
 from typing import Any, Protocol
 
-from .._errors import PeerError, logger
+from .. import _clock
+from .._bridge.future import Future, LazyFuture
+from .._bridge.parking_lot import ParkingLot
+from .._errors import PeerError, drop_tracebacks, logger
+from .._interrupts import protected
+from .._locks import Lock, is_interpreted
+from .._pipeline.context import Action, Chain
+from .._pipeline.order import CALL, CLOSE, FLUSH, FOLLOWS, OUTPUT, SEND
 from .._socket import closing, sockets
+from .._socket.closing import Limit
 from .._socket.connection import Connection
 from .._socket.file_region import FileRegion
-from .._socket.reader import BY_SETUP
-from .._socket.states import Input, Output
-from . import claims
-from .calls import Call
-from .chain import Chain, Ends
+from .._socket.progress import Progress
+from .._socket.reader import BY_FULL_INBOX, BY_SETUP
+from .._socket.states import Ending, Input, Output
+from .._turn.turn import Turn
+from . import errors
+from .early_hello import EarlyHello, may_be_hello
 from .events import ServerDraining
-from .file_writer import FileWriter
-from .inbox import Decoded
-from .mailbox import Mailbox
-from .refusals import Refusals, current_sender
+from .inbox import Decoded, Inbox
+from .outbox import Outbox, Request
+from .send_errors import SendErrors, current_sender
 from .weights import size_of
 
+# Compiled, this name is a C function, which an import could not assign to.
+# ruff: noqa: F821 (mypy sees the declaration, and still catches undefined names)
+monotonic: Callable[[], float]
+globals()["monotonic"] = _clock.monotonic
+
 _NOTE = "loopgroup: while serving"
-_WRITING = Output.OPEN
+_WRITING, _INPUT_ENDED = Output.OPEN, Input.ENDED
+_NOT_ENDING, _EOF, _CLOSE, _STREAM_CLOSE = map(int, Ending)
+_IS_INTERPRETED = is_interpreted(lambda: None)
+_serials = itertools.count(1)  # Any thread: next() is atomic, with or without the GIL.
 
 
 class Service(Protocol):
     """Whoever accepted a channel, and answers for its errors."""
 
-    def blame(self, error: BaseException) -> None: ...
+    def report(self, error: BaseException) -> None: ...
 
     def connection_ended(self) -> None: ...
 
 
-class Core(Ends):
-    """The channel's loop only. Other threads come through `mailbox`, or read `close_timeout`."""
+class Core(Chain):
+    """Any thread may read its numbers and flags, as a snapshot, and the parts that are set once.
+
+    A part is made before the lock is taken, and what is dropped is kept until it is released:
+    either can run a finalizer.
+    """
 
     __slots__ = (
-        *("_close_within", "_drain", "_fd", "_has_failed", "_hold_timer", "_unkept"),
-        *("chain", "channel", "close_timeout", "connection", "half_closure", "mailbox"),
-        *("_was_writable", "refusals", "service"),
+        *("_close_future", "_drain", "_drains", "_has_deadline", "_has_failed", "_hello"),
+        *("_listeners", "_lock", "_stream", "_turn", "_unkept", "_was_writable", "_watchers"),
+        *("close_timeout", "downstream", "drained", "ending", "half_closure", "handle"),
+        *("has_stream", "inbox", "is_closed", "is_draining", "is_receiving", "is_sending"),
+        *("outbox", "saw_eof", "send_errors", "serial", "service", "told_of_loss"),
+        *("_on_closed", "was_interrupted"),
     )
 
-    def __init__(self, connection: Connection) -> None:
-        self.connection = connection
-        self.mailbox = Mailbox(connection, self)
-        self.chain = Chain(self.mailbox, self)
-        self.channel: Any = None
-        self.service: Service | None = None
+    _lock: Lock
+
+    def __init__(self, connection: Connection, context: Context) -> None:
+        Chain.__init__(self, connection, context)
+        if _IS_INTERPRETED:  # Compiled, it is a C mutex, which needs no making and is quicker.
+            setattr(self, "_lock", Lock())  # noqa: B010
+        self.serial = next(_serials)
+        # Set once, when first needed.
+        self.inbox: Inbox | None = None
+        self.outbox: Outbox | None = None
+        self.send_errors: SendErrors | None = None
+        self._watchers: ParkingLot | None = None
+        # Any thread, holding _lock.
+        self._turn = connection.turn
+        self.ending = _NOT_ENDING
+        self._drains = 0
+        self.has_stream = self.is_closed = False
+        self._stream: object = None  # It refers to this, so once closed, a weak reference.
+        self._close_future: weakref.ref[Future[None]] | None = None
+        self._on_closed: Callable[[], object] | None = None
+        self._listeners: set[Callable[[Core], object]] | None = None
+        # Any thread may set these. The streams' flags only serve to tell callers of a mistake.
         self.close_timeout = closing.CLOSE_TIMEOUT
+        self.is_receiving = self.is_sending = self.told_of_loss = self.was_interrupted = False
+        # The channel's loop only.
+        self.handle: object = None  # The Channel, which an open connection keeps alive.
+        self.service: Service | None = None
         self.half_closure: bool | None = None  # None leaves it to whether there is a stream.
-        self.refusals: Refusals | None = None  # Set once, before the mailbox counts one.
-        self._fd = connection.fd
-        self._close_within = inf
-        self._hold_timer: Any = None
-        self._has_failed = False  # An exception has passed every handler.
+        self.downstream: Progress | None = None  # Of the peer that its input is relayed to.
+        self._hello: EarlyHello | None = None
         self._unkept = 0  # Bytes read since a message last passed every handler.
-        self._drain = 0  # The latest that has reached the loop.
+        self._drain = self.drained = 0  # The latest to have reached the loop, and to have ended.
+        self.saw_eof = self.is_draining = self._has_deadline = self._has_failed = False
         self._was_writable = True  # As the handlers last heard.
 
-    def start(self, initializer: Callable[[Any], object] | None) -> None:
-        self.connection.receiver = self
+    def __repr__(self) -> str:
+        local, remote = self.connection.local_address, self.connection.remote_address
+        return f"<Channel {self.serial} {local!r} to {remote!r}>"
+
+    def start(self, initializer: Callable[[Any], object] | None, channel: object) -> None:
+        self.connection.receiver, self.handle = self, channel
         if initializer is not None:
-            initializer(self.channel)
-        if not self.chain.is_empty():
-            self.chain.head.fire("channel_registered")
-            self.chain.head.fire("channel_active")
+            self.run(initializer, channel)
+            self.fire("channel_registered")
+            self.fire("channel_active")
         self.connection.set_paused(BY_SETUP, False)
+
+    # ---- Asking, from any thread ----
+
+    def turn(self) -> Turn:
+        if self.is_forked():
+            return self._turn  # The lock may have been held at the fork.
+        with self._lock:
+            return self._turn
+
+    def leave_for(self, turn: Turn) -> None:
+        """On the loop, which from now on is another."""
+        self.thread_id = 0
+        with self._lock:
+            self._turn = turn
+
+    def refuse_if_forked(self) -> None:
+        if self.is_forked():
+            self._turn.jobs.refuse_if_forked()
+
+    def ask(self, fn: Action, argument: Any, kind: int) -> bool:
+        outbox = self.outbox
+        if not self.is_owner() or (outbox is not None and not outbox.catch_up(self, kind)):
+            return self.post(fn, argument, kind)
+        if outbox is not None and outbox.blocks(kind):
+            outbox.hold(self, Request(fn, argument, kind))
+        else:
+            self.perform(fn, argument, kind)
+        return True
+
+    def post(self, fn: Action, argument: Any, kind: int) -> bool:
+        """Like ask(), but never at once."""
+        self.refuse_if_forked()
+        last = self.open_outbox().last() if kind == FLUSH else None
+        if last is not None and last.fn == fn:
+            return True  # Or cancelled waits for room would pile up behind a busy loop.
+        is_posted: bool = _post(self, Request(fn, argument, kind))
+        return is_posted
+
+    def run_outbox(self, until: float) -> None:
+        if self.outbox is not None:
+            self.outbox.run_until(self, until, False)
+
+    def abandon(self, turn: Turn) -> bool:
+        """`turn` has ended. Return whether the channel ended with it."""
+        if turn is not self.turn():
+            return False
+        self.open_outbox().abandon()
+        return True
+
+    def is_outbox_empty(self) -> bool:
+        return self.outbox is None or self.outbox.is_empty()
+
+    def open_outbox(self) -> Outbox:
+        if self.outbox is None:
+            fresh = Outbox(self.connection)
+            with self._lock:
+                self.outbox = fresh if self.outbox is None else self.outbox
+        return self.outbox
+
+    def open_inbox(self) -> Inbox:
+        if self.inbox is None:
+            fresh = Inbox()
+            with self._lock:
+                self.inbox = fresh if self.inbox is None else self.inbox
+        return self.inbox
+
+    def watchers(self) -> ParkingLot:
+        """Those who wait for `drained`, `is_draining`, `is_closed` or a broken output."""
+        self.refuse_if_forked()
+        if self._watchers is None:
+            fresh = ParkingLot()
+            with self._lock:
+                self._watchers = fresh if self._watchers is None else self._watchers
+        return self._watchers
+
+    def stream(self, fresh: object = None) -> object:
+        """The channel's one stream, if any. `fresh` becomes that if there is none."""
+        weak = None if fresh is None else weakref.ref(fresh)
+        while True:
+            with self._lock:
+                known = self._stream
+            stream = known() if type(known) is weakref.ref else known
+            if stream is not None or fresh is None:
+                return stream
+            with self._lock:
+                if self._stream is known:
+                    self._stream, self.has_stream = weak if self.is_closed else fresh, True
+                    return fresh
+
+    def _wake(self, lot: ParkingLot | None) -> None:
+        if lot is not None:
+            lot.unpark_all(self.thread_id if self.is_owner() else 0)
+
+    def wake_receivers(self) -> None:
+        with self._lock:  # So that whoever makes the inbox later sees what has changed.
+            inbox = self.inbox
+        self._wake(None if inbox is None else inbox.receivers)
+
+    def _wake_watchers(self) -> None:
+        with self._lock:
+            watchers = self._watchers
+        self._wake(watchers)
+
+    def wake_senders(self) -> None:
+        """Only the first in line, who wakes the next in turn: one message may use up the room."""
+        with self._lock:
+            outbox = self.outbox
+        if outbox is None:
+            pass
+        elif self.is_output_over():
+            outbox.senders.unpark_all()
+        elif self.is_writable():
+            outbox.senders.unpark(1, 0)
 
     # ---- Input ----
 
     def on_data(self, data: Any) -> None:
-        chain = self.chain
         if type(data) is bytes:
             self._unkept += len(data)
-        chain.raw = data
-        chain.head.pass_read(data)
-        chain.raw = None
-        chain.head.pass_read_complete()
-
-    def on_demand(self) -> None:
-        self.chain.resume_deferred()
-        self.chain.raw = None
+            if self._hello is not None:
+                self._hello.raw += data
+                self._check_hello()
+        self.read(data)
 
     def keep(self, message: Any) -> None:
-        raw, unkept, self._unkept = self.chain.raw, self._unkept, 0
-        if type(message) is bytes and (
-            message is raw or self.chain.is_finished or (type(raw) is bytes and message == raw)
-        ):
-            self.mailbox.put(message)
-        else:
-            self.mailbox.put(Decoded(message, size_of(message, unkept)))
+        raw, unkept, self._unkept = self.raw, self._unkept, 0
+        is_raw = type(message) is bytes and (
+            message is raw or self.is_finished or (type(raw) is bytes and message == raw)
+        )
+        inbox = self.open_inbox()
+        if inbox.put(message if is_raw else Decoded(message, size_of(message, unkept))):
+            self.connection.set_paused(BY_FULL_INBOX, True)
+        if inbox.receivers.unpark(1, self.thread_id):
+            self.connection.turn.expect_reply()
+
+    def follow_inbox(self, _nothing: None) -> None:
+        self.connection.set_paused(BY_FULL_INBOX, self.open_inbox().is_full)
+
+    def is_input_over(self) -> bool:
+        """Any thread. Nothing reaches the inbox afterwards that could be received."""
+        return self.saw_eof or self.is_closed or self.ending == _STREAM_CLOSE
+
+    def has_unreceived(self) -> bool:
+        """Any thread. Or whether some is still due, for a receive that gave up."""
+        reader = self.connection.reader
+        is_held = self.has_partial_frame or reader.is_held_above or reader.unread is not None
+        return is_held or self.was_interrupted or (self.inbox is not None and self.inbox.weight > 0)
 
     def allows_half_closure(self) -> bool:
-        return self.mailbox.has_stream if self.half_closure is None else self.half_closure
+        return self.has_stream if self.half_closure is None else self.half_closure
 
     def on_eof(self) -> None:
-        self.mailbox.saw_eof = True
         if self.allows_half_closure():
-            self.chain.head.fire("channel_input_shutdown")
+            self.fire("channel_input_shutdown")
+        self.saw_eof = True
         self.close_if_input_ended()
-        self.mailbox.end_input()
+        self.wake_receivers()
 
     def close_if_input_ended(self) -> None:
         # With no handler and no service, the channel can only be meant for a stream that its
         # owner has yet to ask for. The EOF is kept for that.
-        is_bare = self.half_closure is None and self.service is None and self.chain.is_empty()
-        if self.connection.input is Input.ENDED and not (is_bare or self.allows_half_closure()):
+        is_bare = self.half_closure is None and self.service is None and self.is_empty()
+        if self.connection.input is _INPUT_ENDED and not (is_bare or self.allows_half_closure()):
             self.close(None)
+
+    def keep_raw(self, upcoming: bytes | bytearray) -> None:
+        if self._check_hello() is None and may_be_hello(upcoming):
+            self._hello = EarlyHello(self.connection, upcoming, self.open_inbox().made)
+
+    def puts_off(self, failure: Callable[[], object]) -> bool:
+        hello = self._check_hello()
+        if hello is None or not hello.place or self.connection.closing:
+            return False
+        if len(self.open_inbox().receivers):  # So nobody is about to call start_tls().
+            return False
+        hello.hold(failure, partial(self.ask, self.forget_hello, None, CALL))
+        return True
+
+    def _check_hello(self) -> EarlyHello | None:
+        if self._hello is not None and not self._hello.is_possible(self.open_inbox().received):
+            self.run(self.forget_hello, None)
+        return self._hello
+
+    def forget_hello(self, _nothing: None) -> None:
+        hello, self._hello = self._hello, None
+        if hello is not None:
+            hello.end(False)
+
+    def take_input(self) -> bytes | None:
+        """All that was read and not received, for TLS. None if some of it is plaintext."""
+        hello, inbox = self._check_hello(), self.open_inbox()
+        raw, has_decoded = inbox.take_raw(False)
+        raw += self.take_buffered()
+        self.follow_inbox(None)
+        self._hello = None
+        if hello is not None:
+            hello.end(True)
+            return bytes(hello.raw) if hello.place == inbox.received else None
+        return None if has_decoded else raw
 
     # ---- Output ----
 
-    def write(self, message: Any) -> None:
-        if self.chain.file_writer is None:
-            self.chain.tail.pass_write(message)
-        else:
-            self.chain.file_writer.hold_write(self.write, message)
+    def is_writable(self) -> bool:
+        """Any thread, as are the next three."""
+        connection, outbox = self.connection, self.outbox
+        is_congested = outbox is not None and outbox.is_congested
+        return connection.writable and connection.output is _WRITING and not is_congested
 
-    def flush(self) -> None:
-        if self.chain.file_writer is None:
-            self.chain.tail.pass_flush()
-        else:
-            self.chain.file_writer.hold(self.flush)
+    def is_output_over(self) -> bool:
+        return self.ending != _NOT_ENDING or self.connection.output is not _WRITING
 
-    def write_and_flush(self, message: Any) -> None:
-        self.write(message)
-        self.flush()
+    def pending_bytes(self) -> int:
+        if self.outbox is None:
+            return self.connection.writer.buffered()
+        return self.outbox.pending_bytes(self.is_owner())
 
-    def write_broadcasts(self, calls: list[Call]) -> None:
-        for call in calls:
-            self.write_and_flush(call[1])
+    def waiting_bytes(self) -> int:
+        return 0 if self.outbox is None else self.outbox.weight
+
+    def may_send_now(self) -> bool:
+        outbox = self.outbox
+        return self.is_owner() and (
+            outbox is None or (outbox.catch_up(self, SEND) and not outbox.blocks(SEND))
+        )
 
     def send(self, message: Any) -> None:
-        """Write and flush, for a task that gets any error in place of the handlers."""
-        if self.chain.file_writer is None:
-            self._send_now(message)
+        """From any thread. The calling task gets any error, in place of the handlers."""
+        if not self.may_send_now():
+            self.ask(partial(self._send_for, current_sender()), message, SEND)
+        elif self.is_empty():
+            self._send(message)
         else:
-            self.send_for(message, current_sender())
+            self.run(self._send, message)
 
-    def _send_now(self, message: Any) -> None:
-        chain = self.chain
+    def _send(self, message: Any) -> None:
         if self.connection.output is not _WRITING:  # It ended while this was on its way.
             self.connection.lost_output |= type(message) is not bytes or len(message) > 0
-        had_sender, chain.has_sender = chain.has_sender, True
+        had_sender, self.has_sender = self.has_sender, True
         try:
-            chain.tail.pass_write(message)
+            self.write(message)
         finally:
-            chain.has_sender = had_sender
-        chain.tail.pass_flush()
+            self.has_sender = had_sender
+        self.flush(None)
 
-    def send_for(self, message: Any, sender: Any) -> None:
-        """The same for a task that has not waited: it is on another thread, or behind a file."""
-        if self.chain.file_writer is not None:
-            return self.chain.file_writer.hold_write(self.send_for, message, sender)
+    def _send_for(self, sender: object, message: Any) -> None:
         try:
-            self._send_now(message)
+            self._send(message)
         except Exception as error:
-            self.refusals = self.refusals or Refusals()
-            if self.refusals.add(sender, error):
-                self.mailbox.note_refusal()
+            if self.send_errors is None:
+                self.send_errors = SendErrors()
+            if self.send_errors.add(sender, error):
+                self.wake_receivers()  # One may be waiting for the answer to that message.
             else:
-                self.chain.head.fire("exception_caught", error)
+                self.fire("exception_caught", (error,))
 
     def send_file(self, region: FileRegion) -> None:
         connection = self.connection
-        if self.chain.file_writer is not None:
-            return self.chain.file_writer.hold(self.send_file, region)
-        self.chain.tail.pass_flush()
-        if connection.output is not Output.OPEN:
+        self.flush(None)
+        if connection.output is not _WRITING:
             region.end(connection.error or ConnectionAbortedError("the output was closed"))
-        elif self.chain.tail.writer is self.chain.head:
+        elif self.has_encoder():
+            self.open_outbox().file = region
+            connection.report_drain()
+        else:
             connection.writer.add_region(region)
             connection.follow_up_soon()
-        else:
-            self.chain.file_writer = FileWriter(self.mailbox, region, self._send_now)
-            connection.report_drain()
 
     def withdraw_file(self, region: FileRegion) -> None:
-        region.end(None)
         if region.sent:
-            self.abort(True)
-        elif self.chain.file_writer is not None and self.chain.file_writer.region is region:
-            self._release_file_writer()
+            region.end(None)
+            return self._abort(True)
+        self.connection.withdraw(region)
+        if self.outbox is not None and self.outbox.file is region:
+            self.outbox.end_file(self)
 
-    def _release_file_writer(self) -> None:
-        writer, self.chain.file_writer = self.chain.file_writer, None
-        if writer is not None:
-            writer.release()
+    def _encode_file(self, outbox: Outbox) -> None:
+        """The next piece, now that the connection has drained."""
+        connection, region = self.connection, outbox.file
+        assert region is not None
+        if connection.output is not _WRITING:
+            connection.lost_output = True
+            region.end(connection.error or ConnectionAbortedError("the channel was closed"))
+            sockets.reset_on_close(connection.sock)
+            connection.abort()
+        elif data := region.read():
+            try:
+                self._send(data)
+            except Exception as error:
+                region.failure = error
+                region.end(error)
+            else:
+                region.advance(len(data))
+        if region.failure is not None and region.sent:
+            connection.abort(region.failure)
+        if region.is_done:
+            outbox.end_file(self)
+
+    def _after_file(self, fn: Callable[[Any], object], argument: Any, kind: int) -> bool:
+        """Return whether it has to wait."""
+        if self.outbox is None or self.outbox.file is None:
+            return False
+        self.outbox.hold(self, Request(fn, argument, kind))
+        return True
 
     def on_writability(self) -> None:
-        is_writable = self.connection.writable and not self.mailbox.is_congested
+        is_congested = self.outbox is not None and self.outbox.is_congested
+        is_writable = self.connection.writable and not is_congested
         was_writable, self._was_writable = self._was_writable, is_writable
         if is_writable:
-            self.mailbox.wake_senders()
+            self.wake_senders()
         if is_writable != was_writable and self.connection.output is _WRITING:
             # What a handler writes in answer is its own affair, not a waiting sender's.
-            had_sender, self.chain.has_sender = self.chain.has_sender, False
+            had_sender, self.has_sender = self.has_sender, False
             try:
-                self.chain.head.fire("channel_writability_changed")
+                self.fire("channel_writability_changed")
             finally:
-                self.chain.has_sender = had_sender
+                self.has_sender = had_sender
 
-    def drain(self, number: int) -> None:
+    def ask_for_drain(self) -> int:
+        """From any thread. Return the number that `drained` will reach."""
+        self.refuse_if_forked()
+        last = None if self.outbox is None else self.outbox.last()
+        if last is not None and last.fn == self._begin_drain:
+            return int(last.argument)  # Or cancelled waits would pile up behind a busy loop.
+        with self._lock:
+            self._drains = number = self._drains + 1
+        return number if self.ask(self._begin_drain, number, FOLLOWS) else 0
+
+    def _begin_drain(self, number: int) -> None:
         self._drain = max(self._drain, number)
-        self.flush()
-        if self.mailbox.is_closed:
+        self.flush_in_turn()
+        if self.is_closed or self.connection.output is Output.BROKEN:
             self.on_drained()
         else:
             self.connection.report_drain()
 
+    def flush_in_turn(self) -> None:
+        if self.outbox is None or not self._after_file(self._flush_later, None, FLUSH):
+            self.flush(None)
+
+    def _flush_later(self, _nothing: None) -> None:
+        self.flush(None)
+
     def on_drained(self) -> None:
-        writer = self.chain.file_writer
-        if writer is None:
-            self.mailbox.drained = self._drain
-            return self.mailbox.wake_watchers()
-        if self.connection.output is Output.OPEN:
-            writer.write_chunk()
+        if self.outbox is None or self.outbox.file is None:
+            self.drained = self._drain
+            self._wake_watchers()
         else:
-            self._cut_file_short(writer)
-        if writer.region.is_done:
-            self._release_file_writer()
-        self.connection.report_drain()
+            self.run(self._encode_file, self.outbox)
+            self.connection.report_drain()
 
-    def _cut_file_short(self, writer: FileWriter) -> None:
-        connection = self.connection
-        if not writer.region.is_done:
-            connection.lost_output = True
-            sockets.reset_on_close(connection.sock)
-            writer.region.end(connection.error or ConnectionAbortedError("the channel was closed"))
-            connection.abort()
+    # ---- Ending. Any thread may call the first four. ----
 
-    # ---- Ending ----
-
-    def shutdown_output(self) -> None:
-        self.mailbox.run_posted()
-        if self.chain.file_writer is None:
-            self.connection.shutdown_output()
-        else:
-            self.chain.file_writer.hold(self.shutdown_output)
-        self.mailbox.wake_senders()
+    def shutdown_output(self, flushes: bool) -> None:
+        self._advance(_EOF)
+        self.ask(self._send_eof, flushes, OUTPUT)
 
     def close(self, timeout: float | None) -> None:
         """Through the handlers. `timeout` is absolute, and the default counts from progress."""
-        connection = self.connection
-        self.mailbox.is_closing = True
-        self.mailbox.run_posted()
-        if timeout is not None:
-            self._close_within = min(self._close_within, timeout)
-        if self.chain.file_writer is not None:
-            self.chain.file_writer.hold(self.close, timeout)
-        elif not connection.closing:
-            self.chain.tail.pass_close()
-        if timeout is not None:
-            closing.give_up_after(connection, timeout, inf)
-        elif connection.closing or self.chain.file_writer is not None:
-            closing.give_up_after(connection, inf, self._stall_limit())
-        elif self._hold_timer is None:  # A handler is holding it back, perhaps to say goodbye.
-            self._hold_timer = connection.turn.callbacks.call_later(
-                self.close_timeout, self._end_hold, context=Context()
-            )
-        self.mailbox.wake_senders()
+        self._advance(_CLOSE)
+        self.ask(self._close_within, timeout, CLOSE)
 
-    def flush_and_close(self) -> None:
-        self.mailbox.run_posted()
-        self.flush()
-        self.close(None)
-
-    def _stall_limit(self) -> float:
-        return self.close_timeout if self._close_within == inf else inf
-
-    def _end_hold(self) -> None:
-        if not self.connection.closing:
-            reason = f"a handler held the close back for {self.close_timeout:g} s"
-            self.connection.abort(TimeoutError(reason))
-
-    def close_socket(self) -> None:
-        self.mailbox.is_closing = True
-        if self.chain.file_writer is not None:
-            self.chain.file_writer.hold(self.close_socket)
-            closing.give_up_after(self.connection, inf, self._stall_limit())
-        else:
-            closing.close(self.connection, self._stall_limit())
-        self.mailbox.wake_senders()
-
-    def is_settled(self) -> bool:
-        """Whether nothing is under way that is tied to this loop."""
-        tls = self.connection.writer.tls
-        return tls is None or tls.on_ready is None
-
-    def is_sending_file(self) -> bool:
-        return self.chain.file_writer is not None
-
-    def is_ending(self) -> bool:
-        return self.connection.closing or self.mailbox.is_closing
-
-    def on_loop_closing(self) -> None:
-        self.close(None)
-        self.close_socket()  # Even if a handler held the request back.
+    def flush_and_close(self, is_by_stream: bool) -> None:
+        self._advance(_STREAM_CLOSE if is_by_stream else _CLOSE)
+        if is_by_stream:
+            self.wake_receivers()
+        self.ask(self._flush_and_close, None, CLOSE)
 
     def abort(self, reset: bool) -> None:
-        self.mailbox.run_posted()
+        self._advance(_CLOSE)
+        self.ask(self._abort, reset, CLOSE)
+
+    def _advance(self, ending: int) -> None:
+        if ending > self.ending:
+            self.refuse_if_forked()
+            with self._lock:
+                self.ending = max(self.ending, ending)
+            self.wake_senders()
+
+    def _send_eof(self, flushes: bool) -> None:
+        if flushes:
+            self.flush(None)
+        self.connection.shutdown_output()
+
+    def _flush_and_close(self, _nothing: None) -> None:
+        if not self.connection.closed:
+            self.flush_in_turn()
+            self._close_within(None)
+        elif self.is_closed:
+            self._drop_input()
+
+    def _close_within(self, timeout: float | None) -> None:
+        connection = self.connection
+        self._has_deadline |= timeout is not None
+        if connection.closing:
+            self.close_socket(None)
+        elif self._after_file(self._close_within, None, CLOSE):
+            closing.set_limit(connection, Limit.STALL, self._stall_limit())
+        else:
+            self.pass_close(None)
+            if not connection.closing:  # A handler is holding it back, perhaps to say goodbye.
+                closing.set_limit(connection, Limit.HANDLER, self._stall_limit())
+        if timeout is not None:
+            closing.set_limit(connection, Limit.TOTAL, timeout)
+
+    def _stall_limit(self) -> float:
+        return inf if self._has_deadline else self.close_timeout
+
+    def close_socket(self, _nothing: None) -> None:
+        self._advance(_CLOSE)
+        if not self.connection.closing and self._after_file(self.close_socket, None, CLOSE):
+            closing.set_limit(self.connection, Limit.STALL, self._stall_limit())
+        else:
+            closing.close(self.connection, self._stall_limit())
+
+    def on_loop_closing(self) -> bool:
+        self.close(None)
+        return self.ask(self.close_socket, None, CLOSE)  # Even if a handler held that back.
+
+    def _abort(self, reset: bool) -> None:
         if reset and not self.connection.closed:
             sockets.reset_on_close(self.connection.sock)
         self.connection.abort()
@@ -313,56 +547,159 @@ class Core(Ends):
             self.connection.lost_output = True
             self.connection.abort(error)
 
-    def announce_draining(self) -> None:
-        if not self.mailbox.is_draining:
-            self.mailbox.is_draining = True
-            self.mailbox.wake_watchers()
+    def on_broken(self) -> bool:
+        if self.ending >= _CLOSE:
+            return False
+        if self.downstream is None:  # A relay has its own limit.
+            closing.set_limit(self.connection, Limit.READER, self.close_timeout)
+        self.wake_senders()
+        self.on_drained()
+        return True
+
+    def announce_draining(self, _nothing: None) -> None:
+        if not self.is_draining:
+            self.is_draining = True
+            self._wake_watchers()
             if not self.connection.closing:
-                self.chain.head.fire("user_event", ServerDraining())
+                self.fire("user_event", (ServerDraining(),))
+
+    def on_closed(self, error: BaseException | None) -> None:
+        connection = self.connection
+        if self.outbox is not None and self.outbox.file is not None:
+            self.run(self._encode_file, self.outbox)
+        connection.reader.has_unused |= self.inbox is not None and self.inbox.weight > 0
+        connection.release_socket()
+        self.perform(self._tell_of_close, error, CALL)
+        if self.send_errors is not None and self.ending != _STREAM_CLOSE:
+            for unseen in self.send_errors.take_all():
+                self.report(unseen)
+        if self.service is not None:
+            self.service.connection_ended()
+        self._release()
+
+    def _tell_of_close(self, error: BaseException | None) -> None:
+        if self._hello is not None:
+            self.forget_hello(None)
+        if not self.is_empty():
+            if error is not None and not self._has_failed:
+                self.fire("exception_caught", (error,))
+            self.fire("channel_inactive")
+            self.fire("channel_unregistered")
+        self.finish()
+
+    def close_unserved(self) -> None:
+        """Its connection had another receiver, and has closed."""
+        self.finish()
+        self._release()
+
+    def _release(self) -> None:
+        """Cut every reference that leads back here, and tell those who wait."""
+        self.handle = self.service = self.downstream = None
+        self.drained = self._drain
+        if isinstance(self.connection.error, PeerError):
+            drop_tracebacks(self.connection.error)
+        with self._lock:
+            self.is_closed = True
+            listeners, self._listeners = self._listeners, None
+            on_closed, self._on_closed = self._on_closed, None
+            stream = self._stream
+        if stream is not None:
+            weak = weakref.ref(stream)
+            with self._lock:
+                self._stream = weak
+        self._drop_input()
+        for listener in listeners or ():
+            listener(self)
+        self.wake_receivers()
+        self.wake_senders()
+        self._wake_watchers()
+        if on_closed is not None:  # Last, so that its callbacks find the channel in no group.
+            on_closed()
+
+    def _drop_input(self) -> None:
+        if self.ending == _STREAM_CLOSE and self.inbox is not None and self.inbox.weight:
+            self.inbox.take_raw(False)
+
+    # ---- Waiting for the end, from any thread ----
+
+    def close_future(self) -> Future[None]:
+        self.refuse_if_forked()
+        while True:
+            with self._lock:
+                known = self._close_future
+            future = None if known is None else known()
+            if future is not None:
+                return future
+            future = LazyFuture(self)
+            weak: weakref.ref[Future[None]] = weakref.ref(future)
+            with self._lock:
+                if self._close_future is known:
+                    self._close_future = weak
+                    return future
+
+    def call_when_done(self, on_closed: Callable[[], object]) -> bool:
+        """For the close future, once it is used. False if the channel has closed."""
+        with self._lock:
+            if not self.is_closed:
+                self._on_closed = on_closed
+            return not self.is_closed
+
+    def refuse_deadlock(self, call: str) -> None:
+        self.turn().jobs.refuse_deadlock(call)
+
+    def add_listener(self, listener: Callable[[Core], object]) -> bool:
+        """To be called as the channel closes. False if it already has."""
+        fresh: set[Callable[[Core], object]] = set()
+        with self._lock:
+            if not self.is_closed:
+                if self._listeners is None:
+                    self._listeners = fresh
+                self._listeners.add(listener)
+            return not self.is_closed
+
+    def remove_listener(self, listener: Callable[[Core], object]) -> None:
+        with self._lock:
+            if self._listeners is not None:
+                self._listeners.discard(listener)
+                self._listeners = self._listeners or None
+
+    # ---- Errors ----
+
+    def closed_error(self) -> Exception:
+        return errors.closed_error(self)
 
     def fail(self, error: BaseException) -> None:
         """An exception has passed every handler."""
         self._has_failed = True
         self.report(error)
-        self.connection.abort(error, may_linger=True)
+        self.connection.abort(error, True)
 
     def report(self, error: BaseException) -> None:
         """The one way out for an error that no caller and no handler has taken."""
         if error is self.connection.error or isinstance(error, PeerError):
-            logger.debug("%r ended by its peer: %r", self.channel, error)
+            logger.debug("%r ended by its peer: %r", self, error)
         elif self.service is not None:
-            self.service.blame(error)
+            self.service.report(error)
         else:
             self.add_note(error)
-            message = f"Exception in {self.channel!r}"
-            self.connection.turn.jobs.report({"message": message, "exception": error})
+            context = {"message": f"Exception in {self!r}", "exception": error}
+            self.connection.turn.jobs.report(context)
 
     def add_note(self, error: BaseException) -> None:
         # Only the first: one instance may be raised for any number of connections.
-        if not any(str(note).startswith(_NOTE) for note in getattr(error, "__notes__", ())):
-            error.add_note(f"{_NOTE} {self.channel!r}, on {self.mailbox.turn().name}")
+        if _NOTE not in str(getattr(error, "__notes__", "")):
+            error.add_note(f"{_NOTE} {self!r}, on {self.turn().name}")
 
-    def on_closed(self, error: BaseException | None) -> None:
-        connection, chain = self.connection, self.chain
-        if self._hold_timer is not None:
-            self._hold_timer.cancel()
-        if self.chain.file_writer is not None:
-            self._cut_file_short(self.chain.file_writer)
-            self._release_file_writer()
-        claims.release(self._fd, connection.sock)
-        connection.reader.has_unused |= self.mailbox.has_messages()
-        connection.release_socket()
-        if error is not None and not self._has_failed:
-            chain.head.fire("exception_caught", error)
-        if not chain.is_empty():
-            chain.head.fire("channel_inactive")
-            chain.head.fire("channel_unregistered")
-        chain.finish()
-        if self.refusals is not None and not self.mailbox.is_stream_closed:
-            for refusal in self.refusals.take_all():
-                self.report(refusal)
-        service, self.service = self.service, None
-        if service is not None:
-            service.connection_ended()
-        self.mailbox.drained = self._drain
-        self.mailbox.close(self.channel)
+
+@protected
+def _post(core: Core, request: Request) -> bool:
+    return _enqueue(core, request)
+
+
+def _enqueue(core: Core, request: Request) -> bool:
+    outbox = core.open_outbox()
+    outbox.add(request)
+    if core.is_owner():
+        outbox.note_own(request.kind)
+    turn = core.turn()  # Only now, so that either this loop or a move's arrival sees it.
+    return turn.jobs.post(core.run_outbox, monotonic()) or not core.abandon(turn)

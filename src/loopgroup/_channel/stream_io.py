@@ -12,136 +12,171 @@ import anyio
 
 from .. import _trio as trio
 from .._bridge.parking_lot import wait_until
-from .._bridge.waiter import checkpoint, checkpoint_under, is_trio_task
+from .._bridge.waiter import Host, Waiter, checkpoint, checkpoint_under, is_trio_task, new_waiter
+from .._pipeline.order import CALL
 from .._socket.outbound import as_bytes
-from .blame import input_error, output_error
+from .._socket.reader import BY_HELD_ERROR
+from .._socket.states import Ending
 from .core import Core
-from .inbox import NOTHING
-from .refusals import current_sender
-from .weights import size_of, snapshot
+from .errors import input_error, output_error
+from .inbox import NOTHING, Inbox
 
-_CLOSED = "this stream was closed"
+_EOF, _STREAM_CLOSE = int(Ending.EOF), int(Ending.STREAM_CLOSE)
 
 
-class StreamIO:
-    __slots__ = ("_core", "_is_exclusive", "_mailbox", "is_receiving", "is_sending", "told_of_loss")
-
-    def __init__(self, core: Core, is_exclusive: bool) -> None:
-        self._core = core
-        self._mailbox = core.mailbox
-        self._is_exclusive = is_exclusive
-        # Only to tell a byte stream's callers of their mistake. Two threads that both get past
-        # one of these do no harm, since the mailbox has its own lock.
-        self.is_receiving = self.is_sending = False
-        self.told_of_loss = False  # Any thread may set it, and none clears it.
-
-    async def receive(self, max_bytes: int, is_iterating: bool) -> Any:
-        """A whole message if `max_bytes` is 0, and otherwise some bytes."""
-        if self.is_receiving:
-            raise anyio.BusyResourceError("reading from")
-        self.is_receiving = self._is_exclusive
-        mailbox = self._mailbox
-        try:
-            while True:
-                refusals = mailbox.refusals
-                if refusals:
-                    self.raise_refusal(False)
-                waiter = mailbox.enter_receiver(refusals)
-                if waiter is None:
-                    await checkpoint()
-                else:
-                    try:
-                        await waiter.wait()
-                    except BaseException:
-                        mailbox.leave_receiver(waiter)
-                        raise
-                if mailbox.is_stream_closed:
-                    raise anyio.ClosedResourceError(_CLOSED)
-                is_over = mailbox.is_input_over  # First: nothing is put once this is true.
-                message = mailbox.take(max_bytes)
-                if message is not NOTHING:
-                    if not max_bytes or message:  # To a byte stream, an empty frame is nothing.
-                        return message
-                elif is_over:
-                    raise self._end_of_input(is_iterating)
-        finally:
-            self.is_receiving = False
-
-    def _end_of_input(self, is_iterating: bool) -> Exception:
-        """Apart, since a frame that raises one of its own variables forms a cycle with it."""
-        error = input_error(self._mailbox)
-        is_clean_end = is_iterating and isinstance(error, anyio.EndOfStream)
-        return StopAsyncIteration() if is_clean_end else error
-
-    async def send(self, item: Any) -> None:
-        """NOTHING only waits, as any other item would."""
-        if self._is_exclusive and type(item) is not bytes and item is not NOTHING:
-            item = as_bytes(item)
-        self.begin_sending()
-        mailbox = self._mailbox
-        has_waited = False
-        # Trio can yield without being cancelled, so there the bytes need not wait for that.
-        is_trio = self._is_trio_task()
-        yields_last = is_trio and mailbox.is_owner()
-        try:
-            if yields_last:
-                await trio.lowlevel.checkpoint_if_cancelled()
+async def receive(core: Core, max_bytes: int, is_iterating: bool) -> Any:
+    """A whole message if `max_bytes` is 0. Otherwise some bytes, for one task at a time."""
+    inbox = _begin_receiving(core, max_bytes)
+    message = NOTHING
+    try:
+        while message is NOTHING:
+            waiter = _enter(core, inbox)
+            if waiter is None:
+                await checkpoint()
             else:
-                await checkpoint_under(is_trio)
-            if mailbox.is_owner():
-                mailbox.run_posted()
-            if mailbox.is_output_over() or not mailbox.is_writable():
-                has_waited = True
-                await _wait_for_room(self, self._core)
-            if mailbox.refusals:
-                self.raise_refusal(True)
-            if item is NOTHING:
-                mailbox.refuse_if_forked()
-            elif mailbox.is_owner():
-                if has_waited:
-                    mailbox.run_posted()
-                self._core.send(item)
-            else:
-                args = (snapshot(item), current_sender())
-                mailbox.post(self._core.send_for, args, size_of(item, 0))
-            if yields_last:
-                await trio.lowlevel.cancel_shielded_checkpoint()
-        finally:
-            self.is_sending = False
-            if has_waited:
-                mailbox.wake_senders()
-
-    def _is_trio_task(self) -> bool:
-        host = self._mailbox.known_host()
-        return is_trio_task() if host is None else host.is_trio
-
-    def begin_sending(self) -> None:
-        if self.is_sending:
-            raise anyio.BusyResourceError("writing to")
-        self.is_sending = self._is_exclusive
-
-    def require_output(self) -> None:
-        mailbox = self._mailbox
-        mailbox.refuse_if_forked()
-        if mailbox.is_stream_closed:
-            raise anyio.ClosedResourceError(_CLOSED)
-        if mailbox.is_eof_asked:
-            raise anyio.ClosedResourceError("EOF was already sent on this stream")
-        if mailbox.is_output_over():
-            self.told_of_loss = True
-            raise output_error(mailbox)
-
-    def raise_refusal(self, or_for_ended: bool) -> None:
-        if self._mailbox.refusals and self._core.refusals is not None:
-            self._core.refusals.raise_for_caller(or_for_ended=or_for_ended)
+                try:
+                    await waiter.wait()
+                except BaseException:
+                    inbox.receivers.leave(waiter)
+                    raise
+            message = _take(core, inbox, max_bytes, is_iterating)
+        return message
+    finally:
+        _end_receiving(core, message is NOTHING)
 
 
-async def _wait_for_room(stream: StreamIO, core: Core) -> None:
-    mailbox = core.mailbox
-    stream.require_output()
+def _begin_receiving(core: Core, max_bytes: int) -> Inbox:
+    if core.is_receiving:
+        raise anyio.BusyResourceError("reading from")
+    core.refuse_if_forked()
+    core.is_receiving = max_bytes > 0
+    return core.open_inbox()
+
+
+def _end_receiving(core: Core, was_interrupted: bool) -> None:
+    core.is_receiving, core.was_interrupted = False, was_interrupted
+
+
+def _enter(core: Core, inbox: Inbox) -> Waiter | None:
+    """Put the calling task in line, unless there is no need for it to wait."""
+    raise_send_error(core, False)
+    if inbox.weight or core.is_input_over():
+        return None
+    waiter = new_waiter(_known_host(core))
+    inbox.receivers.append(waiter)  # Before looking again, so that a change cannot slip between.
+    has_error = core.send_errors is not None and core.send_errors.has_callers()
+    if inbox.weight or core.is_input_over() or has_error:
+        inbox.receivers.leave(waiter)
+        return None
+    if core.connection.reader.pauses & BY_HELD_ERROR:
+        core.post(core.forget_hello, None, CALL)
+    return waiter
+
+
+def _take(core: Core, inbox: Inbox, max_bytes: int, is_iterating: bool) -> Any:
+    require_stream(core)
+    is_over = core.is_input_over()  # First: nothing is put once this is true.
+    message = inbox.take(max_bytes)
+    if inbox.claim_resumption():
+        core.ask(core.follow_inbox, None, CALL)
+    if message is NOTHING:
+        if is_over:
+            raise _end_of_input(core, is_iterating)
+        return NOTHING
+    return message if not max_bytes or message else NOTHING  # A byte stream skips empty frames.
+
+
+def _known_host(core: Core) -> Host | None:
+    """The calling task's, if the channel's loop can tell."""
+    return core.connection.turn.host if core.is_owner() else None
+
+
+def _end_of_input(core: Core, is_iterating: bool) -> Exception:
+    """Apart, since a frame that raises one of its own variables forms a cycle with it."""
+    error = input_error(core)
+    is_clean_end = is_iterating and isinstance(error, anyio.EndOfStream)
+    return StopAsyncIteration() if is_clean_end else error
+
+
+async def send(core: Core, item: Any, is_bytes: bool) -> None:
+    """NOTHING only waits, as any other item would."""
+    if is_bytes and type(item) is not bytes and item is not NOTHING:
+        item = as_bytes(item)
+    begin_sending(core, is_bytes)
+    has_waited = False
+    # Trio can yield without being cancelled, so there the bytes need not wait for that.
+    is_trio = _is_trio_task(core)
+    yields_last = is_trio and core.is_owner()
+    try:
+        if yields_last:
+            await trio.lowlevel.checkpoint_if_cancelled()
+        else:
+            await checkpoint_under(is_trio)
+        if not _has_room(core):
+            has_waited = True
+            await _wait_for_room(core)
+        _send(core, item)
+        if yields_last:
+            await trio.lowlevel.cancel_shielded_checkpoint()
+    finally:
+        end_sending(core, has_waited)
+
+
+def _is_trio_task(core: Core) -> bool:
+    host = _known_host(core)
+    return is_trio_task() if host is None else host.is_trio
+
+
+def _has_room(core: Core) -> bool:
+    core.may_send_now()  # What other threads have asked comes first, and may change the answer.
+    return not core.is_output_over() and core.is_writable()
+
+
+def _send(core: Core, item: Any) -> None:
+    raise_send_error(core, True)
+    if item is NOTHING:
+        core.refuse_if_forked()
+    else:
+        core.send(item)
+
+
+async def _wait_for_room(core: Core) -> None:
+    require_output(core)
     await wait_until(
-        mailbox.senders(),
-        lambda: mailbox.is_output_over() or mailbox.is_writable(),
-        lambda: mailbox.call(core.flush),  # Unflushed writes count too, and would never leave.
+        core.open_outbox().senders,
+        lambda: core.is_output_over() or core.is_writable(),
+        core.ask_for_flush,  # Unflushed writes count too, and would never leave.
     )
-    stream.require_output()
+    require_output(core)
+
+
+def begin_sending(core: Core, is_exclusive: bool) -> None:
+    if core.is_sending:
+        raise anyio.BusyResourceError("writing to")
+    core.is_sending = is_exclusive
+
+
+def end_sending(core: Core, has_waited: bool) -> None:
+    core.is_sending = False
+    if has_waited:
+        core.wake_senders()
+
+
+def require_stream(core: Core) -> None:
+    if core.ending == _STREAM_CLOSE:
+        raise anyio.ClosedResourceError("this stream was closed")
+
+
+def require_output(core: Core) -> None:
+    core.refuse_if_forked()
+    require_stream(core)
+    if core.ending == _EOF:
+        raise anyio.ClosedResourceError("EOF was already sent on this stream")
+    if core.is_output_over():
+        core.told_of_loss = True
+        raise output_error(core)
+
+
+def raise_send_error(core: Core, or_for_ended: bool) -> None:
+    if core.send_errors is not None:
+        core.send_errors.raise_for_caller(or_for_ended=or_for_ended)

@@ -15,11 +15,10 @@ from .._bridge.waiter import checkpoint
 from .._interrupts import protected
 from .._socket.attributes import attributes_of
 from .._socket.file_region import BinaryFile
-from . import operations
-from .blame import broken_error
+from . import operations, stream_io
 from .core import Core
+from .errors import broken_error
 from .inbox import NOTHING
-from .stream_io import StreamIO
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -42,23 +41,18 @@ _ABORT_GRACE = 0.25
 class _Stream:
     """What both kinds do."""
 
-    def __init__(self, core: Core, is_exclusive: bool = False) -> None:
-        self.channel: Channel = core.channel
+    def __init__(self, channel: Channel, core: Core) -> None:
+        self.channel = channel
         """The channel under this stream."""
         self._core = core
-        self._io = StreamIO(core, is_exclusive)
 
     @protected
     async def send_eof(self) -> None:
         """Send EOF (close_notify, over TLS) after what was sent. Receiving goes on."""
         await checkpoint()
-        if self._core.mailbox.is_stream_closed:
-            raise anyio.ClosedResourceError("this stream was closed")
-        self._io.raise_refusal(True)
-        if self._core.mailbox.is_owner():
-            self._core.mailbox.run_posted()
-        self.channel.flush()
-        self.channel.shutdown_output()
+        stream_io.require_stream(self._core)
+        stream_io.raise_send_error(self._core, True)
+        self._core.shutdown_output(True)
 
     @protected
     async def send_file(self, file: BinaryFile, offset: int = 0, count: int | None = None) -> int:
@@ -67,13 +61,14 @@ class _Stream:
         It keeps its place among other writes, and leaves the file after the last byte sent.
         If it is cancelled after any byte has gone, the channel is aborted.
         """
-        self._io.begin_sending()
+        core = self._core
+        stream_io.begin_sending(core, isinstance(self, ByteStream))
         try:
-            self._io.require_output()
-            self._io.raise_refusal(True)
-            return await operations.send_file(self._core, file, offset, count)
+            stream_io.require_output(core)
+            stream_io.raise_send_error(core, True)
+            return await operations.send_file(core, file, offset, count)
         finally:
-            self._io.is_sending = False
+            stream_io.end_sending(core, False)
 
     @protected
     async def aclose(self) -> None:
@@ -82,34 +77,30 @@ class _Stream:
         Raises `BrokenResourceError` if that fails, or if the peer takes nothing for the
         channel's `close_timeout`. If cancelled, it tries one write and aborts.
         """
-        core, mailbox = self._core, self._core.mailbox
-        watchers = mailbox.watchers()
+        core = self._core
+        watchers = core.watchers()
         self._begin_closing()
         try:
             await checkpoint()
-            await wait_until(watchers, lambda: mailbox.is_closed)
+            await wait_until(watchers, lambda: core.is_closed)
         except interruptions():
             self.channel.abort()
             with anyio.move_on_after(_ABORT_GRACE, shield=True):
-                await wait_until(watchers, lambda: mailbox.is_closed)
+                await wait_until(watchers, lambda: core.is_closed)
             raise
-        if mailbox.has_backlog(0):  # Sends that the close overtook, which the loop has yet to drop.
+        if core.waiting_bytes():  # Sends that came after the close, which the loop has yet to drop.
             await operations.wait_drained(core)
-        if mailbox.refusals and core.refusals is not None:
-            for refusal in core.refusals.take_all():
-                raise refusal
-        if core.connection.lost_output and not self._io.told_of_loss:
-            self._io.told_of_loss = True
+        if core.send_errors is not None:
+            for error in core.send_errors.take_all():
+                raise error
+        if core.connection.lost_output and not core.told_of_loss:
+            core.told_of_loss = True
             text = "the connection ended with bytes still unsent"
-            raise broken_error(mailbox, core.connection.error, text)
+            raise broken_error(core, core.connection.error, text)
 
     @protected
     def _begin_closing(self) -> None:
-        mailbox = self._core.mailbox
-        mailbox.is_stream_closed = mailbox.is_closing = True
-        mailbox.end_input()
-        mailbox.wake_senders()
-        mailbox.call(self._core.flush_and_close)
+        self._core.flush_and_close(True)
 
     @property
     def _raw_socket(self) -> socket.socket:
@@ -124,30 +115,27 @@ class _Stream:
 class ByteStream(_Stream, SocketStream):
     """What `channel.stream()` gives. One task may receive, and one send, at a time."""
 
-    def __init__(self, core: Core) -> None:
-        super().__init__(core, True)
-
     @protected
     async def receive(self, max_bytes: int = 65536) -> bytes:
         if max_bytes < 1:
             raise ValueError(f"max_bytes must be at least 1, not {max_bytes}")
-        data: bytes = await self._io.receive(max_bytes, False)
+        data: bytes = await stream_io.receive(self._core, max_bytes, False)
         return data
 
     @protected
     async def __anext__(self) -> bytes:
         # Not the compiled coroutine itself: as a task's own, it breaks `python -m asyncio ps`.
-        data: bytes = await self._io.receive(65536, True)
+        data: bytes = await stream_io.receive(self._core, 65536, True)
         return data
 
     @protected
     async def send(self, item: bytes | bytearray | memoryview) -> None:
-        await self._io.send(item)
+        await stream_io.send(self._core, item, True)
 
     @protected
     async def wait_writable(self) -> None:
         """Wait as `send` would, and raise what it would, without sending."""
-        await self._io.send(NOTHING)
+        await stream_io.send(self._core, NOTHING, True)
 
 
 class MessageStream(_Stream, ObjectStream[T]):
@@ -155,18 +143,18 @@ class MessageStream(_Stream, ObjectStream[T]):
 
     @protected
     async def receive(self) -> T:
-        message: T = await self._io.receive(0, False)
+        message: T = await stream_io.receive(self._core, 0, False)
         return message
 
     @protected
     async def __anext__(self) -> T:
-        message: T = await self._io.receive(0, True)
+        message: T = await stream_io.receive(self._core, 0, True)
         return message
 
     @protected
     async def send(self, item: T) -> None:
         """If an encoder refuses it, this raises; from another thread, the task's next call does."""
-        await self._io.send(item)
+        await stream_io.send(self._core, item, False)
 
 
 class DatagramStream(MessageStream[Any], UDPSocket):

@@ -2,45 +2,46 @@
 
 from __future__ import annotations
 
-import gc
 import types
+from collections import deque
 from sys import getsizeof
 from typing import Any
 
 _SCALARS = (str, bytes, bytearray, int, float, complex, types.NoneType)
-_CONTAINERS = (list, tuple, dict, set, frozenset)
+_COLLECTIONS = (list, tuple, set, frozenset, deque)
 _SHARED = (type, types.ModuleType, types.FunctionType, types.MethodType)
 _MOST_PARTS = 128
-
-
-def snapshot(message: Any) -> Any:
-    """Copy a buffer, alone or in a datagram, since its owner may change it before it is used."""
-    if type(message) is bytes:
-        return message
-    if isinstance(message, bytearray | memoryview):
-        return bytes(message)
-    if type(message) is tuple and len(message) == 2:
-        return snapshot(message[0]), message[1]
-    return message
 
 
 def size_of(message: Any, fallback: int) -> int:
     """An object that is too intricate to measure, or opaque, counts for at least `fallback`."""
     if isinstance(message, bytes | bytearray | str):
         return len(message)
-    if isinstance(message, memoryview):
-        return message.nbytes
     size = 0
     parts = [message]
     for part in parts:  # Which grows meanwhile.
-        if isinstance(part, _SHARED):
-            continue
-        size += getsizeof(part, 0)
-        if isinstance(part, _SCALARS):
-            continue
-        inside = gc.get_referents(part)
-        is_opaque = not isinstance(part, _CONTAINERS) and not gc.is_tracked(part)
-        if is_opaque or len(parts) + len(inside) > _MOST_PARTS:
-            return max(size, fallback)
-        parts += inside
+        if isinstance(part, memoryview):
+            size += part.nbytes
+        elif isinstance(part, _SCALARS):
+            size += getsizeof(part, 0)
+        elif not isinstance(part, _SHARED):
+            size += getsizeof(part, 0)
+            if not _add_contents(part, parts):
+                return max(size, fallback)
     return size
+
+
+def _add_contents(whole: Any, parts: list[Any]) -> bool:
+    """Not by gc.get_referents(), which without the GIL stops every thread."""
+    if not isinstance(whole, dict) and not isinstance(whole, _COLLECTIONS):
+        state = object.__getstate__(whole)  # Its attributes; or those, and its slots.
+        if state is None:
+            return False
+        attributes = state if type(state) is tuple else (state,)
+        whole = [value for each in attributes if each for value in each.values()]
+    if len(parts) + len(whole) > _MOST_PARTS:
+        return False
+    parts.extend(whole)
+    if isinstance(whole, dict):
+        parts.extend(whole.values())
+    return True

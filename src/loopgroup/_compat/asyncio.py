@@ -247,7 +247,6 @@ _HOOKS = [
     ("unwatch_writes", "_remove_writer", _NO_SOCKETS),
     ("wake", "_write_to_self", "asyncio's own wake-ups may be late"),
     ("start_accepting", "_start_serving", _UNGUARDED),
-    ("accept_ready", "_accept_connection", "accepting a connection is slower"),
     ("open_plain", "_make_socket_transport", "some transports are asyncio's own"),
     ("open_tls", "_make_ssl_transport", "TLS transports are asyncio's own"),
     ("open_datagram", "_make_datagram_transport", "datagrams are not batched"),
@@ -276,7 +275,7 @@ class LoopBase(_Loop):  # type: ignore[misc]
 
     # For a hook to fall back on. If asyncio has none, it does not call the hook either.
     stock_start_accepting: Any = getattr(_Loop, "_start_serving", None)
-    stock_accept_ready: Any = getattr(_Loop, "_accept_connection", None)
+    stock_accept_ready = _probe(_Loop, "_accept_connection", "accepting a connection is slower")
     stock_send_file_by_reading: Any = getattr(_Loop, "_sendfile_fallback", None)
 
     check_callback = _probe(_Loop, "_check_callback", _LESS_DEBUG, _nothing)

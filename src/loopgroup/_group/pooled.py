@@ -8,8 +8,9 @@ from typing import Any
 
 import anyio
 from anyio.abc import SocketAttribute
+from anyio.streams.buffered import BufferedByteReceiveStream
 
-from .._channel.channel import Channel, channel_under
+from .._channel.channel import Channel, channel_under, core_of
 from .._errors import PeerError, logger
 
 # How a dead connection shows, as opposed to a bug.
@@ -23,8 +24,6 @@ FAILURES = (
     ),
 )
 _TIME_TO_CLOSE = 1.0  # Seconds. The task that closes may have been cancelled, and is kept waiting.
-# Only Linux can tell an EOF from bytes. Elsewhere either will do, since neither was asked for.
-_HUNG_UP = getattr(select, "POLLRDHUP", select.POLLIN)
 
 
 def require_closable(connection: object) -> None:
@@ -35,12 +34,14 @@ def require_closable(connection: object) -> None:
         )
 
 
-def has_closed(connection: object) -> bool:
-    """As far as can be told without using it."""
+def is_spent(connection: object) -> bool:
+    """Whether it has closed, or has input that its next borrower would take for a reply."""
+    if isinstance(connection, BufferedByteReceiveStream) and connection.buffer:
+        return True
     if (channel := channel_under(connection)) is not None:
-        if not channel.is_open or channel.is_input_shutdown:
+        if not channel.is_open or channel.is_input_shutdown or core_of(channel).has_unreceived():
             return True
-        connection = channel  # Its loop may not yet have read an EOF that the kernel has.
+        connection = channel  # Its loop may not yet have read what the kernel has.
     if not isinstance(connection, Channel | anyio.TypedAttributeProvider):
         return False
     if (sock := connection.extra(SocketAttribute.raw_socket, None)) is None:
@@ -48,7 +49,7 @@ def has_closed(connection: object) -> bool:
     if (descriptor := sock.fileno()) < 0:
         return True
     poll = select.poll()
-    poll.register(descriptor, _HUNG_UP)
+    poll.register(descriptor, select.POLLIN)
     return bool(poll.poll(0))
 
 

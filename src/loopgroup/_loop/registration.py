@@ -6,11 +6,11 @@ import socket
 from collections.abc import Callable
 
 from .._bridge.future import Future
-from .._channel import claims
-from .._channel.channel import Channel
-from .._channel.opening import Initializer, open_channel, open_connection
+from .._channel.channel import Channel, Initializer, open_channel
 from .._checks import require_plain_function
 from .._interrupts import protected
+from .._socket import sockets
+from .._socket.datagram import open_connection
 from .._turn.executor import raise_if_cancelled, run_on
 from .._turn.turn import Turn
 
@@ -30,14 +30,14 @@ class Registrar:
         `initializer(channel)` runs there before the first read; if it raises, the socket
         is closed. If this is cancelled before it starts, the socket is still the caller's.
         """
-        claims.require_open_socket(sock)
+        sockets.require_open(sock)
         if initializer is not None:
             require_plain_function(initializer, "initializer")
         if sock.type not in (socket.SOCK_STREAM, socket.SOCK_DGRAM):
             raise ValueError(f"a channel needs a stream or datagram socket, not {sock.type!r}")
         if _is_listening(sock):
             raise ValueError("this is a listening socket: pass it to group.serve_socket()")
-        fd = claims.claim(sock)
+        fd = sockets.claim(sock)
         try:
             await raise_if_cancelled()
             turn = self._choose_owner()
@@ -45,7 +45,7 @@ class Registrar:
                 turn, _register, (turn, sock, initializer), discard=discard_channel
             )
         except BaseException:
-            claims.release(fd, sock)
+            sockets.release(fd, sock)
             raise
         return channel
 
@@ -58,7 +58,7 @@ def _is_listening(sock: socket.socket) -> bool:
 
 
 def _register(turn: Turn, sock: socket.socket, initializer: Initializer | None) -> Channel:
-    claims.require_open_socket(sock)
+    sockets.require_open(sock)
     return open_channel(open_connection(turn, sock), initializer)
 
 

@@ -6,10 +6,12 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextvars import Context
+from typing import cast
 
 from .._aio.private import AsyncioLoop
 from .._errors import logger
 from .._socket.closing import CLOSE_TIMEOUT, close
+from .._socket.connection import Connection
 from .._socket.linger import linger_before_exit, stop_lingering
 from .._turn.job import Job
 
@@ -24,7 +26,8 @@ class Teardown:
         self._aio = aio
         self._turn = aio.turn
         self._jobs = aio.turn.jobs
-        self._news: asyncio.Future[None] | None = None
+        self._connections = cast("set[Connection]", aio.turn.connections)
+        self._change: asyncio.Future[None] | None = None
         self._begun = False
         self._out_of_time = False
         self.cancelled_tasks = 0
@@ -63,23 +66,23 @@ class Teardown:
         """Finish whatever is left by hand. After run(), that is only late internal calls."""
         for call in self._jobs.close():
             self._turn.run_step(call)
-        for connection in list(self._turn.connections):
+        for connection in list(self._connections):
             connection.abort()
         self._turn.run_batch()
         stop_lingering(self._turn)
 
     def notify(self, _cause: object = None) -> None:
-        if self._news is not None and not self._news.done():
-            self._news.set_result(None)
+        if self._change is not None and not self._change.done():
+            self._change.set_result(None)
 
     def _notify_from_any_thread(self) -> None:
         self._jobs.post(self.notify)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
-            self._news = self._aio.create_future()
+            self._change = self._aio.create_future()
             try:
-                await self._news
+                await self._change
             except asyncio.CancelledError:
                 pass  # Code that cancels asyncio.all_tasks() must not end the loop.
 
@@ -108,18 +111,16 @@ class Teardown:
         await self._cancel_stray_tasks()
 
     async def _close_channels(self) -> None:
-        connections = self._turn.connections
+        connections = self._connections
         while connections:
             closing, aborting = list(connections), self.abort_channels
             for connection in closing:
                 if aborting:
                     connection.abort()
-                else:
-                    connection.receiver.on_loop_closing()
-                    if not connection.closing:
-                        close(connection, CLOSE_TIMEOUT)
+                elif not connection.receiver.on_loop_closing():
+                    close(connection, CLOSE_TIMEOUT)
 
-            def changed(closing: list[object] = closing, aborting: bool = aborting) -> bool:
+            def changed(closing: list[Connection] = closing, aborting: bool = aborting) -> bool:
                 while closing and closing[-1] not in connections:
                     closing.pop()
                 return not closing or aborting != self.abort_channels

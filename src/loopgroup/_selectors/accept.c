@@ -1,5 +1,6 @@
 #include "accept.h"
 
+#include <errno.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -18,7 +19,7 @@ accept_tcp(int listener, LastAddress *last_local, LastAddress *last_remote)
     }
     Py_END_ALLOW_THREADS
     if (fd < 0) {
-        return PyErr_SetFromErrno(PyExc_OSError);
+        return errno == EAGAIN ? Py_NewRef(Py_None) : PyErr_SetFromErrno(PyExc_OSError);
     }
     PyObject *ours = has_local ? convert_address(last_local, &local) : Py_NewRef(Py_None);
     PyObject *theirs = ours ? convert_address(last_remote, &remote) : NULL;

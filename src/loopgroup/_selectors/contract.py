@@ -1,5 +1,6 @@
 """What a turn needs from a selector."""
 
+from collections.abc import Callable
 from socket import socket
 from typing import Any, Protocol, TypeAlias
 
@@ -32,7 +33,7 @@ Addresses: TypeAlias = tuple[Any, Any]
 # With an address as the socket module has them, or None for the connected peer.
 Datagram: TypeAlias = tuple[bytes, Any]
 
-# Descriptors and findings, alternating. A finding is the bytes received (empty at EOF),
+# Descriptors and their events, alternating. An event is the bytes received (empty at EOF),
 # a mask of READ and WRITE, or a negated errno.
 Events: TypeAlias = list[int | bytes]
 
@@ -63,10 +64,11 @@ class Selector(Protocol):
     def exchange(self, sends: Sends, timeout: float | None, /) -> Events:
         """send(), then wait, then read. It does not wait if a send fell short."""
 
-    def accept(self, listener: int, /) -> tuple[int, Addresses] | None:
-        """The next connection of an IP listener: non-blocking, and with TCP_NODELAY.
+    @property
+    def accept(self) -> Callable[[int], tuple[int, Addresses] | None] | None:
+        """Gives an IP listener's next connection, if any: non-blocking, and with TCP_NODELAY.
 
-        None leaves it to the socket module. With no connection waiting it raises, as that would.
+        A selector that has no such call leaves accepting to the socket module.
         """
 
     def receive_datagrams(self, sock: socket, most: int, /) -> list[Datagram]:

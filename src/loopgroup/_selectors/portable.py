@@ -52,6 +52,7 @@ def _size_of(payload: Payload) -> int:
 
 class PortableSelector:
     interrupted = False  # The standard library waits again after a signal.
+    accept = None
 
     def __init__(self, name: str, selector: selectors.BaseSelector) -> None:
         self.name = name
@@ -124,15 +125,12 @@ class PortableSelector:
                 continue
             if key.data is not None and mask & READ:
                 mask &= ~READ
-                finding = receive_once(key.data, share)
-                if finding is not None:
-                    events += (key.fd, finding)
+                event = receive_once(key.data, share)
+                if event is not None:
+                    events += (key.fd, event)
             if mask:
                 events += (key.fd, mask)
         return events
-
-    def accept(self, listener: int) -> None:
-        return None
 
     def receive_datagrams(self, sock: socket.socket, most: int) -> list[Datagram]:
         try:

@@ -10,12 +10,11 @@ from math import inf
 
 from .._clock import monotonic
 from .._errors import logger
-from .._selectors.contract import READ, Addresses
-from .._socket.sockets import accept
-from .._turn.callbacks import TimerHandle, new_handle
+from .._selectors.contract import Addresses
+from .._socket.listener import MOST_PER_TURN, Listener
+from .._turn.callbacks import TimerHandle
 from .._turn.turn import Turn
 
-_ACCEPTS_PER_TURN = 64
 _PAUSE = 0.1
 # A shortage that returns within this many seconds is the same one, and is not logged again.
 _SAME_SHORTAGE = 10.0
@@ -41,76 +40,53 @@ class ShortageLog:
 
 
 class Acceptor:
-    """The accepting loop's thread only. `wanted()` is asked before each accept."""
+    """A service's listeners, and what it does when one fails. The accepting loop's thread only."""
 
     def __init__(
         self,
         turn: Turn,
-        listeners: list[socket.socket],
-        wanted: Callable[[], bool],
+        socks: list[socket.socket],
         on_accept: Callable[[socket.socket, Addresses], None],
         on_failure: Callable[[BaseException], None],
     ) -> None:
         self._turn = turn
-        self._listeners = {listener.fileno(): listener for listener in listeners}
-        self._wanted = wanted
-        self._on_accept = on_accept
+        self._listeners = [Listener(turn, sock, 1, on_accept, self._on_error) for sock in socks]
         self._on_failure = on_failure
         self._pause: TimerHandle | None = None
         self._shortages = ShortageLog()
-        self._batch = 1
-        self._failures = 0  # In a row.
 
     def start(self) -> None:
         try:
-            for fd, listener in self._listeners.items():
-                listener.setblocking(False)
-                handle = new_handle(self._accept_some, (listener,), Context())
-                self._turn.poller.add_callback(fd, READ, handle)
+            for listener in self._listeners:
+                listener.sock.setblocking(False)
+                listener.start(Context())
         except OSError as error:
             self._on_failure(error)
 
+    def refuse_more(self) -> None:
+        """From any thread."""
+        for listener in self._listeners:
+            listener.is_wanted = False
+
     def close(self) -> None:
         # Closing would reset those that the kernel has already completed.
-        for listener in self._listeners.values():
-            self._accept_up_to(listener, socket.SOMAXCONN)
+        for listener in self._listeners:
+            listener.accept_up_to(socket.SOMAXCONN)
         self._stop()
-        for listener in self._listeners.values():
-            listener.close()
+        for listener in self._listeners:
+            listener.sock.close()
 
     def _stop(self) -> None:
         if self._pause is not None:
             self._pause.cancel()
-        for fd in self._listeners:
-            self._turn.poller.remove_callback(fd, READ)
+        for listener in self._listeners:
+            listener.stop()
 
-    def _accept_some(self, listener: socket.socket) -> None:
-        """One more in each turn that leaves some waiting.
-
-        Other processes may share the listener. If the first to wake took a whole burst of
-        connections, the others would idle for as long as those lasted.
-        """
-        most, self._batch = self._batch, min(self._batch + 1, _ACCEPTS_PER_TURN)
-        self._accept_up_to(listener, most)
-
-    def _accept_up_to(self, listener: socket.socket, most: int) -> None:
-        for _ in range(most):
-            if not self._wanted():
-                return
-            try:
-                sock, addresses = accept(listener, self._turn.poller.selector)
-            except BlockingIOError:
-                self._batch, self._failures = 1, 0
-                return
-            except OSError as error:
-                if error.errno in _BROKEN_LISTENER:
-                    return self._on_failure(error)
-                self._failures += 1
-                if error.errno not in _ONE_CONNECTIONS or self._failures >= _ACCEPTS_PER_TURN:
-                    return self._wait_out(error)
-            else:
-                self._failures = 0
-                self._on_accept(sock, addresses)
+    def _on_error(self, listener: Listener, error: OSError) -> None:
+        if error.errno in _BROKEN_LISTENER:
+            self._on_failure(error)
+        elif error.errno not in _ONE_CONNECTIONS or listener.failures >= MOST_PER_TURN:
+            self._wait_out(error)
 
     def _wait_out(self, error: OSError) -> None:
         remedy = (

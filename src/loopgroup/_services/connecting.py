@@ -10,11 +10,10 @@ from typing import Literal, TypeAlias, TypedDict, Unpack, overload
 
 import anyio
 
-from .._channel.channel import Channel
-from .._channel.opening import Initializer
+from .._channel.channel import Channel, Initializer
 from .._channel.streams import ByteStream, DatagramStream, MessageStream
 from .._checks import require_plain_function, require_seconds
-from .._hostnames import to_ascii
+from .._hostnames import to_tls_name
 from .._loop.event_loop import EventLoop
 from .._loop.registration import discard_channel
 from .._loop.this_thread import this_thread
@@ -183,7 +182,7 @@ class Connecting:
         if loop is not None and not isinstance(loop, EventLoop):
             raise TypeError(f"loop must be an EventLoop, such as group.next(), not {loop!r}")
         options = checked(socket_options)
-        name = None if server_hostname is None else to_ascii(server_hostname)
+        name = None if server_hostname is None else to_tls_name(server_hostname)
         context = dialing.client_context(tls, name)
         await anyio.lowlevel.checkpoint_if_cancelled()
         if loop is None:

@@ -13,10 +13,11 @@ from typing import Any
 import anyio
 
 from .._bridge.waiter import Waiter
-from .._channel import claims
-from .._channel.channel import Channel, core_of
-from .._channel.opening import Initializer, open_channel, open_connection
+from .._channel.channel import Channel, Initializer, core_of, open_channel
+from .._errors import duplicate
+from .._socket import sockets
 from .._socket.connection import Connection
+from .._socket.datagram import open_connection
 from .._socket.handshake import shake_hands
 from .._turn.poller import os_error
 from .._turn.turn import Turn
@@ -26,6 +27,7 @@ from .socket_options import SocketOption
 
 # How long one address has to itself before the next is tried too (RFC 8305).
 _HEAD_START = 0.25
+_CLOSED = "closed during the TLS handshake"
 
 
 @functools.cache
@@ -112,24 +114,23 @@ async def establish(
     messages: bool,
 ) -> Any:
     """Make `sock` a channel, and return its stream. It is closed if this fails."""
-    fd = claims.claim(sock)
+    sockets.claim(sock)
     connection = open_connection(turn, sock)
     try:
         if tls is not None:
             await _shake_hands(connection, tls, server_hostname, handshake_timeout)
     except BaseException:
         connection.abort()
-        claims.release(fd, sock)
         connection.release_socket()
         raise
 
     def initialize(channel: Channel) -> None:
         if initializer is not None:
             initializer(channel)
-        if not core_of(channel).mailbox.has_stream:  # So that an early EOF leaves the output open.
+        if not core_of(channel).has_stream:  # So that an early EOF leaves the output open.
             channel.messages() if messages else channel.stream()
 
-    return core_of(open_channel(connection, initialize)).mailbox.stream()
+    return core_of(open_channel(connection, initialize)).stream()
 
 
 async def _shake_hands(
@@ -141,5 +142,5 @@ async def _shake_hands(
     )
     await done.wait()
     if connection.closed:
-        raise connection.error or ConnectionAbortedError("closed during the TLS handshake")
-    tls.expects_verdict = tls.session.version() == "TLSv1.3" and not tls.has_heard
+        raise duplicate(connection.error or ConnectionAbortedError(_CLOSED))
+    tls.awaits_acceptance = tls.session.version() == "TLSv1.3" and not tls.has_heard

@@ -12,9 +12,9 @@ from typing import Any
 
 import anyio
 
-from .._channel import claims
 from .._checks import require_count
 from .._hostnames import to_ascii
+from .._socket import sockets
 from . import socket_options
 from .socket_options import SocketOption
 
@@ -77,7 +77,7 @@ def listen(sock: socket.socket, backlog: int | None) -> None:
 
 def adopt(sock: socket.socket, backlog: int | None, options: Sequence[SocketOption] = ()) -> None:
     """Have the caller's bound socket listen. One that already does keeps its backlog."""
-    claims.require_open_socket(sock)
+    sockets.require_open(sock)
     address = sock.getsockname()
     if sock.type != socket.SOCK_STREAM or not address or address[1:2] == (0,):
         raise ValueError("the socket to serve must be a stream socket that is bound to an address")

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .._channel.channel import Channel
-from .._channel.opening import Initializer
+from .._channel.channel import Channel, Initializer
 from .._checks import require_count, require_function, require_plain_function, require_seconds
 from .server_names import Certificates, require_server_context
 from .socket_options import SocketOption

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 from dataclasses import dataclass
-from math import inf
 
 import anyio
 import anyio.abc
 
-from .._channel.blame import output_error
-from .._channel.channel import Channel, channel_under, core_of
-from .._errors import PeerError
+from .._bridge.parking_lot import wait_until
+from .._channel.channel import channel_under, core_of
+from .._channel.core import Core
+from .._channel.errors import output_error
+from .._errors import PeerError, drop_tracebacks
+from .._pipeline.order import CALL
 from .._socket import sockets
+from .._socket.closing import Limit, set_limit
+from .._socket.progress import Progress
+from .._socket.states import Output
 
 _CHUNK = 1024 * 1024  # More than a channel reads in a turn, so that none is cut and copied.
 # Once one end has gone, how long the other may go without taking any of its last bytes.
@@ -51,7 +57,7 @@ async def relay(one: anyio.abc.ByteStream, other: anyio.abc.ByteStream) -> tuple
 class _Flow(enum.Enum):
     OPEN = "more may come"
     ENDED = "the sink has been given everything, and EOF"
-    CUT = "the source failed, and the sink has been given what came before that"
+    TRUNCATED = "the source failed, and the sink has been given what came before that"
     BROKEN = "the sink failed"
     DELIVERED = "the sink has been closed in good order"
 
@@ -74,6 +80,8 @@ class _Relay:
 
     async def run(self) -> tuple[int, int]:
         try:
+            for direction in self._directions:
+                _link(_core_under(direction.source), _core_under(direction.sink))
             async with self._tasks:
                 for direction in self._directions:
                     self._tasks.start_soon(self._copy, direction)
@@ -81,13 +89,14 @@ class _Relay:
             for direction in self._directions:
                 if direction.flow is _Flow.ENDED:
                     await self._deliver(direction)
-                elif direction.flow is _Flow.CUT and (channel := channel_under(direction.sink)):
-                    await _wait_until_received(channel)
+                elif direction.flow is _Flow.TRUNCATED and (sink := _core_under(direction.sink)):
+                    await _wait_until_received(sink)
         finally:
             await _reset(
                 [each.sink for each in self._directions if each.flow is not _Flow.DELIVERED]
             )
         if self._failure is not None:
+            drop_tracebacks(self._failure)  # They have frames of this relay, which keeps it.
             raise RelayError(f"a relayed connection failed: {self._failure!r}") from self._failure
         return self._directions[0].count, self._directions[1].count
 
@@ -101,7 +110,7 @@ class _Relay:
                 return await self._pass_on(direction, None)
             except _FAILURES as error:
                 for each in self._directions:
-                    self._stop(each, _Flow.CUT if each is direction else _Flow.BROKEN, error)
+                    self._stop(each, _Flow.TRUNCATED if each is direction else _Flow.BROKEN, error)
                 return
             await self._pass_on(direction, chunk)
 
@@ -121,20 +130,28 @@ class _Relay:
 
     async def _watch_sink(self, direction: _Direction) -> None:
         """Neither copy would notice this close if both were waiting for the other peer."""
-        if (channel := channel_under(direction.sink)) is not None:
-            await channel.close_future.wait()
-            self._stop(direction, _Flow.BROKEN, output_error(core_of(channel).mailbox))
+        if (sink := _core_under(direction.sink)) is not None:
+            output = sink.connection
+            await wait_until(
+                sink.watchers(), lambda: sink.is_closed or output.output is Output.BROKEN
+            )
+            self._stop(direction, _Flow.BROKEN, output_error(sink))
 
     def _stop(self, direction: _Direction, flow: _Flow, error: Exception) -> None:
         if direction.flow is _Flow.OPEN:
             direction.flow = flow
             self._failure = self._failure or error
             self._set_deadline()
+            for each in self._directions:
+                if each.flow in (_Flow.OPEN, _Flow.TRUNCATED) and (sink := _core_under(each.sink)):
+                    sink.ask(_limit_stall, sink, CALL)
 
     def _set_deadline(self) -> None:
-        if all(direction.flow is not _Flow.OPEN for direction in self._directions):
+        sinks = [each.sink for each in self._directions if each.flow is _Flow.OPEN]
+        if not sinks:
             self._tasks.cancel_scope.cancel()
-        elif self._failure is not None:
+        elif self._failure is not None and _core_under(sinks[0]) is None:
+            # Of another library's stream, all that we see is that it takes a chunk.
             self._tasks.cancel_scope.deadline = anyio.current_time() + _PATIENCE
 
     async def _deliver(self, direction: _Direction) -> None:
@@ -146,17 +163,31 @@ class _Relay:
             direction.flow = _Flow.DELIVERED
 
 
-async def _wait_until_received(channel: Channel) -> None:
+def _core_under(stream: anyio.abc.ByteStream) -> Core | None:
+    channel = channel_under(stream)
+    return None if channel is None else core_of(channel)
+
+
+def _link(source: Core | None, sink: Core | None) -> None:
+    """While the sink's peer holds the source back, its progress stands for that of the source."""
+    if source is not None and sink is not None:
+        progress = Progress(sink.connection.writer.delivered, 0.0)
+        progress.count = -1  # So that the first look gives it the benefit of the doubt.
+        source.ask(functools.partial(setattr, source, "downstream"), progress, CALL)
+
+
+def _limit_stall(sink: Core) -> None:
+    set_limit(sink.connection, Limit.STALL, _PATIENCE)
+
+
+async def _wait_until_received(sink: Core) -> None:
     """A reset drops what is on its way, which may be the end of a complete reply.
 
     No event says that the kernel's queue has shrunk, so this looks from time to time.
     """
-    sock, least = channel.extra(anyio.abc.SocketAttribute.raw_socket), inf
-    with anyio.CancelScope() as patience:
-        while channel.is_open and (left := channel.pending_bytes + sockets.unacknowledged(sock)):
-            if left < least:
-                least, patience.deadline = left, anyio.current_time() + _PATIENCE
-            await anyio.sleep(_LOOK_INTERVAL)
+    connection = sink.connection
+    while not connection.closing and sink.pending_bytes() + sockets.unacknowledged(connection.sock):
+        await anyio.sleep(_LOOK_INTERVAL)
 
 
 async def _reset(streams: list[anyio.abc.ByteStream]) -> None:

@@ -51,8 +51,8 @@ class Server:
         return self.address[1] if isinstance(self.address, tuple) else None
 
     def statistics(self) -> ServerStatistics:
-        counts = self._service.counts()
-        return ServerStatistics(*(counts[field.name] for field in fields(ServerStatistics)))
+        registry = self._service.registry
+        return ServerStatistics(*(getattr(registry, f.name) for f in fields(ServerStatistics)))
 
     def stop_accepting(self) -> None:
         """Close the listener. Open connections, and `serve_tcp`, go on."""
@@ -79,11 +79,11 @@ class Server:
                     await dependent.drained.wait()
                 return
         except interruptions() as interruption:
-            service.cut()
+            service.abort()
             if this_thread.loop is not None:
                 raise  # The caller may be one of the handlers, and would wait for itself.
             if held := await wait_regardless(ended, interruption):
                 raise_alone(held)
             raise
-        service.cut()
+        service.abort()
         await ended.wait()

@@ -12,12 +12,11 @@ from typing import Any, Literal, TypeAlias, TypedDict, TypeVar, Unpack, overload
 import anyio
 from anyio.abc import TaskStatus
 
-from .._channel import claims
-from .._channel.channel import Channel
-from .._channel.opening import Initializer
+from .._channel.channel import Channel, Initializer
 from .._channel.streams import ByteStream, MessageStream
 from .._checks import require_count
 from .._loop.event_loop import EventLoop
+from .._socket import sockets
 from . import listeners
 from .options import ServeOptions
 from .server import Server
@@ -283,8 +282,8 @@ class Serving:
         socks = await listen(backlog, options)
         with contextlib.ExitStack() as stack:
             for sock in socks:
-                stack.callback(claims.release, claims.claim(sock), sock)
+                stack.callback(sockets.release, sockets.claim(sock), sock)
                 stack.enter_context(sock)
             accepting_loop = (acceptor or self)._choose()
-            service = Service(socks, options, self._choose, accepting_loop)
-            await service.serve(self._loops, lambda: task_status.started(Server(service)))
+            service = Service(socks, options, self._loops, self._choose, accepting_loop)
+            await service.serve(lambda: task_status.started(Server(service)))

@@ -21,8 +21,6 @@ _LOOK_EVERY = 0.04
 
 
 class Owner(Protocol):
-    def is_accepting(self) -> bool: ...
-
     def admit(self, sock: socket.socket, addresses: Addresses) -> None: ...
 
     def has_arrivals(self) -> bool: ...
@@ -62,6 +60,9 @@ class Standby:
             self._waker.setblocking(False)
             Context().run(self._thread.start)
             rollback.pop_all()
+
+    def refuse_more(self) -> None:
+        self._stop.set()
 
     def stop(self) -> None:
         """Call it before closing the listeners."""
@@ -119,8 +120,8 @@ class Standby:
             return False
         accepted = False
         for listener in self._listeners.values():
-            if self._owner.is_accepting():
-                with contextlib.suppress(OSError):
-                    self._owner.admit(*accept(listener, None))
+            with contextlib.suppress(OSError):
+                if not self._stop.is_set() and (arrival := accept(listener, None)):
+                    self._owner.admit(*arrival)
                     accepted = True
         return accepted

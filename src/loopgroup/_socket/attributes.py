@@ -28,20 +28,12 @@ def attributes_of(connection: Connection) -> dict[Any, Callable[[], Any]]:
             attributes[port_key] = _constant(address[1])
         elif address is not None:
             attributes[key] = _constant(address)
-    if tls is not None and tls.is_established:
-        session = tls.session
-        attributes |= {
-            TLSAttribute.alpn_protocol: session.selected_alpn_protocol,
-            TLSAttribute.channel_binding_tls_unique: session.get_channel_binding,
-            TLSAttribute.cipher: session.cipher,
-            TLSAttribute.peer_certificate: session.getpeercert,
-            TLSAttribute.peer_certificate_binary: lambda: session.getpeercert(True),
-            TLSAttribute.server_side: lambda: session.server_side,
-            TLSAttribute.shared_ciphers: session.shared_ciphers,
-            TLSAttribute.standard_compatible: lambda: True,
-            TLSAttribute.ssl_object: lambda: session,
-            TLSAttribute.tls_version: session.version,
-        }
+    if tls is not None and tls.details:
+        session, details = tls.session, tls.details.copy()
+        details["shared_ciphers"] = details["shared_ciphers"] and list(details["shared_ciphers"])
+        details.update(ssl_object=session, server_side=session.server_side)
+        details["standard_compatible"] = True
+        attributes |= {getattr(TLSAttribute, name): _constant(v) for name, v in details.items()}
     return attributes
 
 

@@ -1,110 +1,108 @@
-"""How long a connection's close may take, and giving up on it. Loop thread only."""
+"""Closing a connection, and the one timer that limits how long its end takes. Loop thread only."""
 
 from __future__ import annotations
 
+import enum
 from contextvars import Context
 from math import inf
 
 from .._errors import logger
 from .._turn.callbacks import TimerHandle
 from .connection import Connection
+from .progress import Progress
+from .sockets import reset_on_close
 from .states import Event, Output
-from .tls import Tls
 
 CLOSE_TIMEOUT = 10.0
-# How long a TLS 1.3 client's close waits to hear whether the server accepted it.
-_VERDICT_WAIT = 0.5
-# The kernel does not announce that its queue has shrunk, so it is asked this often a timeout.
-_LOOKS = 16
+_ACCEPTANCE_WAIT = 0.5
+_LOOKS = 16  # At the peer's progress, in the time that it may stall.
+
+
+class Limit(enum.Enum):
+    """What an ending connection waits for, as it is logged when the time is up."""
+
+    TOTAL = "the peer did not take the last bytes within {:g} s"
+    STALL = "the peer took none of the last bytes for {:g} s"
+    HANDLER = "a handler held the close back for {:g} s"
+    READER = "the peer has gone, and its last bytes were not read for {:g} s"
+    ACCEPTANCE = "a TLS 1.3 server may yet refuse the client that wrote to it"
 
 
 def close(connection: Connection, stall_limit: float) -> None:
-    """Close once the flushed bytes have gone; or give up, as give_up_after() says."""
-    tls = connection.writer.tls
-    if tls is not None and not tls.is_established:
-        _close_in_handshake(connection, tls)
+    """Close once the flushed bytes have gone, or the peer has taken none for `stall_limit`."""
+    writer, tls = connection.writer, connection.writer.tls
+    if connection.output is Output.BROKEN:
+        connection.abort()
+    elif tls is not None and not tls.is_established:
+        # What was written before the handshake can be delivered, unless later writes wait for it.
+        if tls.held is not None or connection.closing or not writer.outbound.has_flushed():
+            return connection.abort()
+        writer.give_up_handshake()
+        connection.end_output(Event.CLOSE)
+        tls.report_ready(None, is_closed=True)
     elif not connection.closing:
         connection.end_output(Event.CLOSE)
-        _limit_wait_for_verdict(connection)
-    give_up_after(connection, inf, stall_limit)
+        if writer.awaits_acceptance():
+            set_limit(connection, Limit.ACCEPTANCE, _ACCEPTANCE_WAIT)
+    if not connection.closed:
+        set_limit(connection, Limit.STALL, stall_limit)
 
 
-def _close_in_handshake(connection: Connection, tls: Tls) -> None:
-    """What was written before it began can still be delivered, unless later writes wait for it."""
-    if tls.held is not None or connection.closing or not connection.writer.outbound.has_flushed():
-        return connection.abort()
-    connection.writer.give_up_handshake()
-    connection.end_output(Event.CLOSE)
-    tls.report_ready(None, is_closed=True)
+def set_limit(connection: Connection, limit: Limit, seconds: float) -> None:
+    """Abort after that long. Of two of a kind the sooner holds, but READER starts afresh."""
+    if not connection.closed and seconds != inf:
+        if connection.ending_timer is None:
+            connection.ending_timer = EndingTimer(connection)
+        assert isinstance(connection.ending_timer, EndingTimer)
+        connection.ending_timer.add(limit, seconds)
 
 
-def give_up_after(connection: Connection, timeout: float, stall_limit: float) -> None:
-    """Abort after `timeout`, or once the peer has taken nothing for `stall_limit`."""
-    if not connection.closed and min(timeout, stall_limit) != inf:
-        if connection.close_timer is None:
-            connection.close_timer = _CloseTimer(connection)
-        connection.close_timer.tighten(timeout, stall_limit)
-
-
-def _limit_wait_for_verdict(connection: Connection) -> None:
-    def look() -> None:
-        if not _finish_if_sent(connection):
-            _limit_wait_for_verdict(connection)
-
-    if not connection.closed and connection.writer.awaits_verdict():
-        connection.turn.callbacks.call_later(_VERDICT_WAIT, look, context=Context())
-
-
-def _finish_if_sent(connection: Connection) -> bool:
-    is_sent = connection.output is Output.CLOSING and not connection.writer.has_unsent()
-    if is_sent:
-        connection.finish(Event.EMPTIED)
-    return is_sent
-
-
-class _CloseTimer:
-    """Gives up at a deadline, or once the peer takes nothing for too long."""
-
+class EndingTimer:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._callbacks = connection.turn.callbacks
-        self._deadline = self._timeout = self._stall_limit = inf
-        self._progressed_at = self._callbacks.now()
-        self._count: int | None = None
-        self._timer: TimerHandle | None = None
+        self._limits: dict[Limit, tuple[float, float]] = {}  # A deadline, and the time allowed.
+        self._progress = Progress(connection.writer.delivered, self._callbacks.now())
+        self._handle: TimerHandle | None = None
 
-    def tighten(self, timeout: float, stall_limit: float) -> None:
-        deadline = self._callbacks.now() + timeout
-        if deadline < self._deadline:
-            self._deadline, self._timeout = deadline, timeout
-        self._stall_limit = min(self._stall_limit, stall_limit)
+    def add(self, limit: Limit, seconds: float) -> None:
+        entry = self._callbacks.now() + seconds, seconds
+        if limit is not Limit.READER:
+            entry = min(entry, self._limits.get(limit, entry))
+        self._limits[limit] = entry
         self._arm()
 
     def cancel(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
+        if self._handle is not None:
+            self._handle.cancel()
 
     def _arm(self) -> None:
         self.cancel()
-        next_look = self._callbacks.now() + self._stall_limit / _LOOKS
-        when = min(self._deadline, self._progressed_at + self._stall_limit, next_look)
-        self._timer = self._callbacks.call_at(when, self._look, context=Context())
+        when = min([deadline for deadline, _ in self._limits.values()], default=inf)
+        if Limit.STALL in self._limits:
+            when = min(when, self._callbacks.now() + self._limits[Limit.STALL][1] / _LOOKS)
+        self._handle = self._callbacks.call_at(when, self._look, context=Context())
 
     def _look(self) -> None:
-        now, count = self._callbacks.now(), self._connection.writer.delivered()
-        # The first look only takes a reading: until then the kernel is filling the peer's
-        # buffer, which says nothing of the peer. A late one cannot tell, so it starts again.
-        is_late = now - self._progressed_at >= self._stall_limit > 0
-        if count != self._count and (self._count is not None or is_late):
-            self._progressed_at = now
-        self._count = count
-        if now >= self._deadline:
-            reason = f"the peer did not take the last bytes within {self._timeout:g} s"
-        elif now >= self._progressed_at + self._stall_limit:
-            reason = f"the peer took none of the last bytes for {self._stall_limit:g} s"
+        connection, progress, now = self._connection, self._progress, self._callbacks.now()
+        if connection.closing:
+            self._limits.pop(Limit.HANDLER, None)
+        if Limit.STALL in self._limits:
+            deadline, seconds = self._limits[Limit.STALL]
+            if progress.count is None and now >= deadline:  # Too late to tell, so start again.
+                progress.made_at = now
+            progress.look(now)
+            self._limits[Limit.STALL] = max(deadline, progress.made_at + seconds), seconds
+        limit = next((each for each in Limit if self._limits.get(each, (inf,))[0] <= now), None)
+        if limit is None:
+            self._arm()
+        elif connection.output is Output.CLOSING and not connection.writer.has_unsent():
+            connection.finish(Event.EMPTIED)
+        elif limit is Limit.ACCEPTANCE:
+            self.add(limit, self._limits.pop(limit)[1])
         else:
-            return self._arm()
-        if not _finish_if_sent(self._connection):
-            address = self._connection.remote_address
-            logger.info("giving up on the connection to %r: %s", address, reason)
-            self._connection.abort(TimeoutError(reason))
+            reason = limit.value.format(self._limits[limit][1])
+            logger.info("giving up on the connection to %r: %s", connection.remote_address, reason)
+            if limit is Limit.STALL:  # Even if the kernel has it all: the peer is not reading.
+                reset_on_close(connection.sock)
+            connection.abort(TimeoutError(reason))

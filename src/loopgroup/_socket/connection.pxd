@@ -4,12 +4,13 @@ from cpython.time cimport monotonic
 from .._turn.callbacks cimport new_handle
 from .._turn.poller cimport Watch
 from .._turn.turn cimport Turn
+from . cimport sockets
 from .reader cimport Reader
 from .receiver cimport Receiver, flag
 from .tls cimport Tls
 from .writer cimport Writer
 
-cdef object _READING, _WRITING, _BROKEN, _CLOSING, _CLOSED, _ABORTED
+cdef object _READING, _DISCARDING, _WRITING, _BROKEN, _CLOSING, _CLOSED, _ABORTED
 cdef object Event, Input, Output, linger, os_error
 cdef dict INPUT_MOVES, OUTPUT_MOVES
 cdef int _BYTES_AND_EOF, BY_BACKLOG, READ, WRITE
@@ -22,17 +23,18 @@ cdef class Connection(Watch):
     cdef public Reader reader  # Set once.
     cdef public Writer writer  # Set once.
     cdef public object local_address, remote_address  # Set once its channel or transport is made.
-    cdef public object activity, close_timer  # Loop thread only.
+    cdef public object progress, ending_timer  # Loop thread only.
     cdef public object ownership  # Set once.
     cdef readonly object input, output  # Any thread: enum members, which are never freed.
     cdef readonly object error  # Set once.
+    cdef public double last_read
     cdef public Py_ssize_t low_water, high_water, backlog_limit
     cdef public flag sends_when_full, allows_truncation, lost_output, dropped_write
     cdef readonly flag closing, closed, writable
     cdef flag _is_queued, _is_send_queued, _reports_drain
 
     cdef _move(self, event)
-    cpdef collect(self, finding)
+    cpdef collect(self, event)
     cpdef run_soon(self)
     cpdef run(self)
     @cython.locals(tls=Tls, size=Py_ssize_t)
@@ -51,8 +53,8 @@ cdef class Connection(Watch):
     cpdef deliver(self)
     cdef _deliver_end(self)
     cdef _fail_input(self, error)
-    @cython.locals(limit=Py_ssize_t)
-    cdef _check_backlog(self)
+    @cython.locals(limit=Py_ssize_t, waiting=Py_ssize_t, is_over=bint)
+    cpdef check_backlog(self)
     cpdef write(self, data)
     cdef _cross_high_water(self)
     cpdef flush(self)
@@ -70,5 +72,6 @@ cdef class Connection(Watch):
     cdef _follow_up_send(self)
     cdef _finish_output(self)
     cpdef end_output(self, event)
+    cpdef abort(self, error=*, bint may_linger=*)
     cpdef finish(self, event)
     cpdef release_socket(self)

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable
 from contextvars import Context
 from math import inf
-from typing import Any
+from typing import Any, Protocol
 
 from .. import _clock
 from .._selectors.contract import READ, RECEIVE, WRITE, Addresses
@@ -14,9 +14,10 @@ from .._turn.callbacks import new_handle
 from .._turn.poller import Watch, os_error
 from .._turn.turn import Turn
 from . import linger, sockets
-from .activity import Activity
+from .file_region import FileRegion
 from .outbound import as_bytes
 from .ownership import Ownership
+from .progress import Progress
 from .reader import BY_BACKLOG, Reader
 from .receiver import Receiver
 from .states import INPUT_MOVES, OUTPUT_MOVES, Event, Input, Output
@@ -27,11 +28,15 @@ from .writer import SPIN_LIMIT, Writer
 monotonic: Callable[[], float]
 globals()["monotonic"] = _clock.monotonic
 
-_READING, _WRITING, _BROKEN = Input.OPEN, Output.OPEN, Output.BROKEN
+_READING, _DISCARDING, _WRITING, _BROKEN = Input.OPEN, Input.DISCARDING, Output.OPEN, Output.BROKEN
 _CLOSING, _CLOSED, _ABORTED = Output.CLOSING, Output.CLOSED, Output.ABORTED
 _BYTES_AND_EOF = READ | RECEIVE
 _NOBODY = Receiver()
 _SMALL = 16 * 1024  # Of a reply or a read: its fixed costs outweigh those of its bytes.
+
+
+class Timer(Protocol):
+    def cancel(self) -> None: ...
 
 
 class Connection(Watch):
@@ -61,8 +66,9 @@ class Connection(Watch):
         self.lost_output = False  # Bytes that it had accepted.
         self.dropped_write = False  # One came after the output had ended.
         self.error: BaseException | None = None  # Set once, since other threads read it.
-        self.activity: Activity | None = None
-        self.close_timer: Any = None  # Set by closing.py, and cancelled here.
+        self.progress: Progress | None = None  # With last_read, kept once idle_times() has asked.
+        self.last_read = 0.0
+        self.ending_timer: Timer | None = None  # Set by closing.py, and cancelled here.
         self._is_queued = self._is_send_queued = self._reports_drain = False
         turn.connections.add(self)
 
@@ -74,23 +80,23 @@ class Connection(Watch):
 
     # ---- The turn ----
 
-    def collect(self, finding: Any) -> None:
+    def collect(self, event: Any) -> None:
         reader, writer = self.reader, self.writer
-        if type(finding) is not bytes:
-            if finding < 0:
-                self._fail_input(os_error(-finding))
+        if type(event) is not bytes:
+            if event < 0:
+                self._fail_input(os_error(-event))
             else:
-                reader.is_readable |= finding & READ != 0
-                if finding & WRITE:
+                reader.is_readable |= event & READ != 0
+                if event & WRITE:
                     writer.is_stalled = False
                     writer.has_progressed = True
-        elif not finding:
+        elif not event:
             self._move(Event.PEER_EOF)
             writer.has_progressed = True
         else:
             writer.sent_at = -inf
-            reader.add(finding, writer.tls is not None)
-            if writer.tls is not None and writer.tls.is_established and len(finding) <= _SMALL:
+            reader.add(event, writer.tls is not None)
+            if writer.tls is not None and writer.tls.is_established and len(event) <= _SMALL:
                 self.turn.convoy.small_records += 1
         self.run_soon()
 
@@ -108,10 +114,8 @@ class Connection(Watch):
         self.deliver()
         if self.output is _BROKEN:
             self._salvage_input()
-            self.abort()
         elif not self.closed:
-            if self.backlog_limit:
-                self._check_backlog()
+            self.check_backlog()
             self._follow_demand()
 
     def _run_tls(self) -> None:
@@ -136,9 +140,11 @@ class Connection(Watch):
 
     def wanted_interest(self) -> int:
         """What the selector should watch for. It follows from the states and the demand alone."""
+        if self.output is _BROKEN:
+            return 0
         interest = WRITE if self.writer.is_stalled else 0
         if self.input is not _READING:
-            reads = self.input is Input.DISCARDING and self.may_drain()
+            reads = self.input is _DISCARDING and self.may_drain()
         elif self.ownership is None or self.reader.is_wanted() or self.writer.tls is not None:
             reads = self.reader.has_room(self.interest & READ != 0, self.writer.tls)
         else:
@@ -154,7 +160,7 @@ class Connection(Watch):
         return self.ownership.seems_sole(self.sock)
 
     def _follow_demand(self) -> None:
-        if self.has_input() and self.reader.is_wanted():
+        if (self.has_input() or self.output is _BROKEN) and self.reader.is_wanted():
             self.run_soon()
         interest = self.wanted_interest()
         if interest != self.interest and not self.closed:
@@ -185,14 +191,14 @@ class Connection(Watch):
 
     def _note_demand(self) -> None:
         if self.reader.is_wanted():
-            if self.activity is not None:
-                self.activity.last_read = self.turn.now()  # The pause was not the peer's silence.
+            if self.progress is not None:
+                self.last_read = self.turn.now()  # The pause was not the peer's silence.
             self._follow_demand()
 
     def takes_input(self) -> bool:
         """False once input is being dropped."""
         state = self.input
-        return state is _READING or not (state is Input.DISCARDING or state is Input.CLOSED)
+        return state is _READING or not (state is _DISCARDING or state is Input.CLOSED)
 
     def has_input(self) -> bool:
         """Whether there is something for the receiver, be it only an ending."""
@@ -209,8 +215,8 @@ class Connection(Watch):
             if reader.is_held_above:
                 self.receiver.on_demand()
             elif reader.unread is not None:
-                if self.activity is not None:
-                    self.activity.last_read = self.turn.now()
+                if self.progress is not None:
+                    self.last_read = self.turn.now()
                 self.receiver.on_data(reader.take())
             elif self.output is not _BROKEN:
                 self._deliver_end()
@@ -220,7 +226,7 @@ class Connection(Watch):
         tls = self.writer.tls
         if self.input is Input.ERROR_HELD:
             self.abort(self.reader.error)
-        elif tls is None or tls.has_eof or self.allows_truncation:
+        elif tls is None or tls.has_eof or self.allows_truncation or tls.allows_truncation():
             if tls is not None and not tls.has_eof:
                 # A peer that still has records to read needs to see where they end.
                 tls.is_truncated = not self.writer.has_unsent()
@@ -236,16 +242,26 @@ class Connection(Watch):
         self._move(Event.READ_FAILED)
 
     def _salvage_input(self) -> None:
-        """A send has failed, but what the peer said before it left may explain why."""
+        """A send has failed, but what the peer said before it left may be a whole reply."""
+        reader = self.reader
+        reader.set_paused(BY_BACKLOG, False)
         for _ in range(SPIN_LIMIT):
-            if self.takes_input() and self.reader.fetch(self.sock, self.writer.tls):
+            if self.takes_input() and reader.fetch(self.sock, self.writer.tls):
                 self.deliver()
+        is_unread = reader.unread is not None or reader.is_held_above or sockets.peek(self.sock)
+        if self.takes_input() and is_unread and self.receiver.on_broken():
+            self._follow_demand()
+        else:
+            self.abort()
 
-    def _check_backlog(self) -> None:
-        limit = self.backlog_limit
-        if self.reader.pauses & BY_BACKLOG:
-            limit = min(self.low_water, limit // 2)
-        self.set_paused(BY_BACKLOG, self.writer.buffered() > limit and self.writer.has_unsent())
+    def check_backlog(self) -> None:
+        if limit := self.backlog_limit:
+            if self.reader.pauses & BY_BACKLOG:
+                limit = min(self.low_water, limit // 2)
+            waiting = self.receiver.waiting_bytes()
+            is_over = self.writer.buffered() + waiting > limit
+            if is_over or self.reader.pauses & BY_BACKLOG:
+                self.set_paused(BY_BACKLOG, is_over and (waiting > 0 or self.writer.has_unsent()))
 
     # ---- Writing ----
 
@@ -278,8 +294,7 @@ class Connection(Watch):
         self._send_soon()
         if writer.tls is not None and (writer.tls.held is not None or writer.tls.failure):
             self.follow_up_soon()
-        if self.backlog_limit:
-            self._check_backlog()
+        self.check_backlog()
 
     def _send_soon(self) -> None:
         if not self._is_send_queued and self.writer.can_send():
@@ -320,8 +335,10 @@ class Connection(Watch):
         writer = self.writer
         if writer.sent != sent_before:
             writer.sent_at = inf if self.closing else monotonic()  # noqa: F821
-            if self.activity is not None:
-                self.activity.note_send(self.turn.now())
+            if self.progress is not None:
+                # What the kernel passes on at once must not count again at the next look.
+                self.progress.count = writer.delivered() if writer.is_stalled else writer.sent
+                self.progress.made_at = self.turn.now()
         if writer.error is not None:
             self._fail_output(writer.error)
         elif writer.needs_follow_up() or self.interest & WRITE or self._is_watched():
@@ -335,8 +352,9 @@ class Connection(Watch):
         writer = self.writer
         writer.has_progressed = False
         writer.pump()
-        if writer.tls is not None and writer.tls.failure is not None and self.input is _READING:
-            self._fail_output(writer.tls.failure)
+        failure = None if writer.tls is None or writer.tls.has_ended() else writer.tls.failure
+        if failure is not None and failure is not self.reader.error:  # That waits behind its input.
+            self._fail_output(failure)
         if self.output is _BROKEN:
             return
         self._send_soon()
@@ -354,8 +372,8 @@ class Connection(Watch):
             self._move(Event.EMPTIED)
             self.writer.send_eof()
         elif self.output is Output.CLOSING and not self.writer.has_unsent():
-            awaits_verdict = self.input is Input.DISCARDING and self.writer.awaits_verdict()
-            if not awaits_verdict:
+            must_wait = self.input is _DISCARDING and self.writer.awaits_acceptance()
+            if not must_wait:
                 self.finish(Event.EMPTIED)
 
     def _fail_output(self, error: BaseException) -> None:
@@ -368,6 +386,13 @@ class Connection(Watch):
     def _discard_output(self) -> None:
         may_reset = self.writer.has_unsent() and self.may_drain()
         self.lost_output |= self.writer.discard(self.error, may_reset)
+
+    def withdraw(self, region: FileRegion) -> None:
+        """Send no more of it, and keep nothing of it."""
+        region.end(None)
+        if not self.closed:
+            self.writer.remove_region(region)
+            self.follow_up_soon()
 
     def set_water_marks(self, low: int, high: int) -> None:
         self.low_water, self.high_water = low, high
@@ -419,9 +444,9 @@ class Connection(Watch):
         self.reader.has_unused |= bool(self.reader.take())
         self._discard_output()
         self.turn.poller.set_interest(self, 0)
-        if self.close_timer is not None:
-            self.close_timer.cancel()
-            self.close_timer = None
+        if self.ending_timer is not None:
+            self.ending_timer.cancel()
+            self.ending_timer = None
         self.turn.callbacks.ready.append(new_handle(self._report_closed, (), Context()))
 
     def _report_closed(self) -> None:
@@ -438,20 +463,26 @@ class Connection(Watch):
 
     def release_socket(self) -> None:
         """Once closed. A receiver may call it, to have the socket gone before it spreads that."""
-        if self.fd >= 0:
-            self.fd = -1
-            if self.ownership is None or self.ownership.is_sole():
-                linger.close_socket(
-                    self.turn, self.sock, self.input, self.output, self.reader, self.writer
-                )
-            elif self.input is Input.DISCARDING:
-                linger.close_shared(self.turn, self.sock, self.ownership)
-            else:
-                self.sock.close()
+        if self.fd < 0:
+            return
+        sock, ownership, is_lingering = self.sock, self.ownership, self.input is _DISCARDING
+        sockets.release(self.fd, sock)
+        self.fd = -1
+        has_finished = self.output is _CLOSED and not is_lingering
+        if ownership is not None and not ownership.is_sole():
+            if is_lingering:
+                return linger.close_shared(self.turn, sock, ownership)
+        elif is_lingering and self.writer.sent:
+            sent_at, is_heard = self.writer.sent_at, self.reader.has_unused
+            return linger.close_gracefully(self.turn, sock, sent_at, is_heard)
+        elif not has_finished and not isinstance(self.reader.error, ConnectionResetError):
+            sockets.drain(sock)
+        sock.close()
 
     def detach(self) -> None:
         """Close, without closing the socket."""
         self.finish(Event.ABORT)
+        sockets.release(self.fd, self.sock)
         self.fd = -1
 
     # ---- Changing loops ----
@@ -468,8 +499,10 @@ class Connection(Watch):
         self._is_queued = self._is_send_queued = False
 
     def join_loop(self, turn: Turn) -> None:
-        if self.activity is not None:
-            self.activity.shift(turn.now() - self.turn.now())  # It may have another clock.
+        if self.progress is not None:
+            shift = turn.now() - self.turn.now()  # It may have another clock.
+            self.last_read += shift
+            self.progress.made_at += shift
         self.turn = turn
         turn.connections.add(self)
         self.follow_up_soon()

@@ -8,7 +8,7 @@ cdef object monotonic
 cdef Py_ssize_t _OVERHEAD
 
 cdef class _DatagramWriter(Writer):
-    cdef object _connection, _datagrams  # Set once.
+    cdef object _socket, _family, _datagrams  # Set once.
     cpdef write(self, data)
     cpdef bint end(self) except -1
     cpdef next_payload(self)
@@ -22,7 +22,7 @@ cdef class DatagramConnection(Connection):
     cdef list _ahead  # Loop thread only.
     cdef bint _is_readable, _is_gathering
     cpdef int wanted_interest(self) except -1
-    cpdef collect(self, finding)
+    cpdef collect(self, event)
     cpdef run(self)
     @cython.locals(reader=Reader, deadline=double)
     cpdef deliver(self)

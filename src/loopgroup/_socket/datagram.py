@@ -16,22 +16,23 @@ from .._turn.poller import SEND_DELAY
 from .._turn.turn import Turn
 from .connection import Connection
 from .outbound import as_bytes
-from .sockets import addresses_of, as_pair
+from .sockets import addresses_of, as_pair, prepare, release, type_of
 from .writer import Writer
 
+_IP = (socket.AF_INET, socket.AF_INET6)
 _LARGEST_OTHER = 256 * 1024
 # What each counts for beside its bytes, so that empty ones fill a queue too.
 _OVERHEAD = 128
-# Any other error is news of an earlier datagram, by ICMP, and harms no later one.
+# Any other error is about an earlier datagram, by ICMP, and harms no later one.
 _FATAL = {errno.EBADF, errno.ENOTSOCK}
 
 
 class _DatagramWriter(Writer):
     """The queue holds no bytes here: only its counts are kept."""
 
-    def __init__(self, connection: DatagramConnection) -> None:
-        Writer.__init__(self, connection.sock)
-        self._connection = connection
+    def __init__(self, sock: socket.socket) -> None:
+        Writer.__init__(self, sock)
+        self._socket, self._family = sock, int(sock.family)
         self._datagrams: deque[Datagram] = deque()
 
     def write(self, data: Any) -> None:
@@ -58,13 +59,12 @@ class _DatagramWriter(Writer):
                 self.outbound.flushed_size -= size
 
     def _send_batch(self, selector: Selector) -> int:
-        connection = self._connection
         has_unflushed = self.outbound.flushed_size < self.outbound.size
-        if len(self._datagrams) == 1 or has_unflushed or not connection.is_ip:
+        if len(self._datagrams) == 1 or has_unflushed or self._family not in _IP:
             return 0
         batch = tuple(islice(self._datagrams, DATAGRAMS_PER_CALL))
         try:
-            return selector.send_datagrams(connection.sock, connection.family, batch)
+            return selector.send_datagrams(self._socket, self._family, batch)
         except OSError:
             return 0  # The first is tried again alone.
 
@@ -82,11 +82,10 @@ class _DatagramWriter(Writer):
 
     def _send(self, payload: bytes, address: Any) -> None:
         arguments = (payload,) if address is None else (payload, address)
-        sock = self._connection.sock
-        send: Any = sock.send if address is None else sock.sendto
+        send: Any = self._socket.send if address is None else self._socket.sendto
         try:
             send(*arguments)
-        except OSError:  # Perhaps only the news of an earlier one, which is told once.
+        except OSError:  # Perhaps only the error of an earlier one, which is raised once.
             send(*arguments)
 
     def discard(self, error: BaseException | None, may_reset: bool) -> bool:
@@ -102,9 +101,9 @@ class DatagramConnection(Connection):
 
     def __init__(self, turn: Turn, sock: socket.socket) -> None:
         Connection.__init__(self, turn, sock, addresses_of(sock))
-        self.writer = _DatagramWriter(self)
+        self.writer = _DatagramWriter(sock)
         self.family = sock.family
-        self.is_ip = self.family in (socket.AF_INET, socket.AF_INET6)
+        self.is_ip = self.family in _IP
         self._ahead: list[Datagram] = []  # What follows `reader.unread`. The oldest is last.
         self._is_readable = self._is_gathering = False
 
@@ -112,9 +111,9 @@ class DatagramConnection(Connection):
         is_wanted = self.reader.is_wanted() and self.takes_input()
         return (WRITE if self.writer.is_stalled else 0) | (READ if is_wanted else 0)
 
-    def collect(self, finding: Any) -> None:
-        self._is_readable |= bool(finding & READ)
-        if finding & WRITE:
+    def collect(self, event: Any) -> None:
+        self._is_readable |= bool(event & READ)
+        if event & WRITE:
             Connection.collect(self, WRITE)
         self.run_soon()
 
@@ -187,5 +186,14 @@ class DatagramConnection(Connection):
 
     def release_socket(self) -> None:
         if self.fd >= 0:
+            release(self.fd, self.sock)
             self.fd = -1
             self.sock.close()
+
+
+def open_connection(turn: Turn, sock: socket.socket) -> Connection:
+    """Of whichever kind the socket is."""
+    if type_of(sock) != socket.SOCK_DGRAM:
+        return Connection(turn, sock, prepare(sock))
+    sock.setblocking(False)
+    return DatagramConnection(turn, sock)

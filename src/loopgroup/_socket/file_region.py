@@ -35,8 +35,6 @@ class FileRegion:
     That may come in the middle of a turn's sends, so it must only wake someone.
     """
 
-    on_done: Callable[[BaseException | None], None]
-
     def __init__(self, file: BinaryFile, offset: int, count: int | None) -> None:
         require_count(offset, "offset", least=0)
         if count is not None:
@@ -48,6 +46,7 @@ class FileRegion:
         # Neither of these is read at the file's position, so several loops may send one at once.
         self._is_on_disk = self.uses_kernel = _is_on_disk(self._file)
         self._content = self._file.getvalue() if type(self._file) is io.BytesIO else None
+        self.on_done: Callable[[BaseException | None], None] | None = None
         self.sent = 0
         self.is_done = False
         self.failure: BaseException | None = None
@@ -109,10 +108,8 @@ class FileRegion:
 
     def end(self, error: BaseException | None) -> None:
         """Send no more of it. The file is not touched again."""
-        if not self.is_done:
-            self.is_done = True
-            on_done = self.on_done
-            del self.on_done
+        on_done, self.on_done, self.is_done = self.on_done, None, True
+        if on_done is not None:
             on_done(error)
 
     def update_position(self) -> None:

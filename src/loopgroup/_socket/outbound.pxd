@@ -23,3 +23,5 @@ cdef class Outbound:
     cdef _drop_first(self)
     cpdef drop_unflushed(self)
     cpdef clear(self, error)
+
+cpdef snapshot(message)

@@ -105,9 +105,14 @@ class Outbound:
                 chunks[self._first] = memoryview(chunk)[count:]
                 return
 
-    def drop_region(self) -> None:
-        self.regions -= 1
-        self._drop_first()
+    def remove_region(self, region: FileRegion) -> None:
+        for index in range(self._first, len(self._chunks)):
+            if self._chunks[index] is region:
+                self.regions -= 1
+                if index == self._first:
+                    return self._drop_first()
+                del self._chunks[index]
+                return
 
     def _drop_first(self) -> None:
         self._chunks[self._first] = None
@@ -134,6 +139,17 @@ class Outbound:
         for chunk in chunks:
             if type(chunk) is FileRegion:
                 chunk.end(error or ConnectionAbortedError("the connection was closed"))
+
+
+def snapshot(message: Any) -> Any:
+    """Copy a buffer, alone or in a datagram, since its owner may change it before it is used."""
+    if type(message) is bytes:
+        return message
+    if isinstance(message, bytearray | memoryview):
+        return bytes(message)
+    if type(message) is tuple and len(message) == 2:
+        return snapshot(message[0]), message[1]
+    return message
 
 
 def as_bytes(data: Any) -> bytes:

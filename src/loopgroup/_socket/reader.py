@@ -16,7 +16,8 @@ BY_HANDSHAKE = 4  # TLS is not established.
 BY_FULL_INBOX = 8  # The stream has more than it may keep.
 BY_BACKLOG = 16  # Too many replies are unsent.
 BY_SENDFILE = 32  # An asyncio protocol could not answer what it got.
-BY_CLOSE = 64  # A close is waiting, and what arrives may be for another holder of the socket.
+BY_CLOSE = 64  # A close is waiting its turn, or for a protocol to write what it holds.
+BY_HELD_ERROR = 128  # What a decoder could not make sense of may be for start_tls().
 
 # A paused connection stays registered until it holds this much, so that a brief pause costs no
 # system call. TLS may go on to the second limit, to find the records that a write waits for.

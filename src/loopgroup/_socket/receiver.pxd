@@ -4,3 +4,5 @@ cdef extern from *:
 
 cdef class Receiver:
     cpdef on_data(self, data)
+    cpdef Py_ssize_t waiting_bytes(self) except -1
+    cpdef on_closed(self, error)

@@ -25,8 +25,17 @@ class Receiver:
     def on_drained(self) -> None:
         """Everything flushed has gone, as it had asked to be told."""
 
-    def on_loop_closing(self) -> None:
-        """Close the connection, or else it is closed with the default timeout."""
+    def on_broken(self) -> bool:
+        """Sending has failed during a pause. Return whether to stay open for the unread input."""
+        return False
+
+    def waiting_bytes(self) -> int:
+        """What has been written to this receiver, and has yet to reach the connection."""
+        return 0
+
+    def on_loop_closing(self) -> bool:
+        """Return whether it is closing the connection. If not, the loop does."""
+        return False
 
     def on_closed(self, error: BaseException | None) -> None:
         """The last call, from a callback of its own, never from within another."""

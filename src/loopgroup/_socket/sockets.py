@@ -7,6 +7,7 @@ import fcntl
 import functools
 import select
 import socket
+import ssl
 import struct
 import sys
 import termios
@@ -27,6 +28,8 @@ _RESET = struct.pack("ii", 1, 0)  # As SO_LINGER.
 _STOCK_ACCEPT = socket.socket.accept
 _IP = frozenset({int(socket.AF_INET), int(socket.AF_INET6)})
 _NONBLOCK = int(getattr(socket, "SOCK_NONBLOCK", 0))
+# By descriptor. Any thread, through single calls of the dict's own, which are atomic.
+_claims: dict[int, tuple[socket.socket]] = {}
 
 
 def family_of(sock: Any) -> int:
@@ -38,15 +41,50 @@ def type_of(sock: Any) -> int:
     return _type_of(sock) if issubclass(type(sock), socket.socket) else int(sock.type)
 
 
-def accept(listener: Any, selector: Selector | None) -> tuple[socket.socket, Addresses]:
-    """The next connection, as prepare() leaves it. Pass the selector of the calling thread."""
-    if getattr(type(listener), "accept", None) is not _STOCK_ACCEPT:
-        sock, remote = listener.accept()
-        return sock, prepare(sock, remote)
-    family, kind = _family_of(listener), _type_of(listener)
-    if selector is not None and family in _IP and (taken := selector.accept(listener.fileno())):
-        return socket.socket(family, kind | _NONBLOCK, listener.proto, taken[0]), taken[1]
-    fd, remote = accept_descriptor(listener)
+def claim(sock: socket.socket) -> int:
+    """Note that a channel or service has it, so that none gets two. Return its number."""
+    fd, entry = sock.fileno(), (sock,)
+    owner = _claims.setdefault(fd, entry)
+    if owner is not entry:
+        if owner[0].fileno() == fd:
+            raise ValueError(
+                "this socket is already registered: use its channel, with move_to() to "
+                "change its loop or detach() to take it back"
+            )
+        _claims[fd] = entry  # The last owner's was closed behind its back.
+    return fd
+
+
+def release(fd: int, sock: socket.socket) -> None:
+    """Call it before closing, while nobody else can have that number."""
+    owner = _claims.get(fd)
+    if owner is not None and owner[0] is sock:
+        _claims.pop(fd, None)
+
+
+def require_open(sock: object) -> None:
+    if isinstance(sock, ssl.SSLSocket):
+        raise TypeError("an SSLSocket cannot be used: pass the plain socket, and use `tls=`")
+    if not isinstance(sock, socket.socket):
+        raise TypeError(f"expected a socket.socket, not {type(sock).__name__}")
+    if sock.fileno() < 0:
+        raise ValueError("this socket is closed: pass an open one")
+
+
+def accept(listener: Any, selector: Selector | None) -> tuple[socket.socket, Addresses] | None:
+    """The next connection, if any, as prepare() leaves it. Pass the calling thread's selector."""
+    try:
+        if getattr(type(listener), "accept", None) is not _STOCK_ACCEPT:
+            sock, remote = listener.accept()
+            return sock, prepare(sock, remote)
+        family, kind = _family_of(listener), _type_of(listener)
+        if family in _IP and selector is not None and selector.accept is not None:
+            if (taken := selector.accept(listener.fileno())) is None:
+                return None
+            return socket.socket(family, kind | _NONBLOCK, listener.proto, taken[0]), taken[1]
+        fd, remote = accept_descriptor(listener)
+    except BlockingIOError:
+        return None
     sock = socket.socket(family, kind, listener.proto, fd)
     return sock, prepare(sock, remote)
 
@@ -66,20 +104,20 @@ def addresses_of(sock: socket.socket, remote: Any = None) -> Addresses:
     """Pass `remote` if accept() gave it: after a reset, the socket no longer knows it."""
     local = None
     try:
-        local = _shared(sock.getsockname())
+        local = interned(sock.getsockname())
         if remote is None:
             remote = sock.getpeername()
     except OSError:
         pass
     if isinstance(remote, tuple):
-        remote = (_shared(remote[0]), *remote[1:])
+        remote = (interned(remote[0]), *remote[1:])
     return local, remote
 
 
 @functools.lru_cache(maxsize=64)
-def _shared(address: Any) -> Any:
-    """Connections repeat their local address, and often a proxy's. One copy will do."""
-    return address
+def interned(value: Any) -> Any:
+    """Connections repeat their local address, a proxy's, and their ciphers. One copy will do."""
+    return value
 
 
 def as_pair(address: tuple[Any, ...]) -> tuple[str, int]:
@@ -141,13 +179,8 @@ def has_eof(sock: socket.socket) -> bool:
 
 
 def drain(sock: socket.socket) -> None:
+    """Closing a socket with unread bytes resets it, and loses what it has yet to send."""
     for _ in range(_DISCARDED_READS):
         data = receive_once(sock, DISCARD_SIZE)
         if not isinstance(data, bytes) or len(data) < DISCARD_SIZE:
             break
-
-
-def close_quietly(sock: socket.socket) -> None:
-    """Closing a socket with unread bytes resets it, and loses what it has yet to send."""
-    drain(sock)
-    sock.close()

@@ -1,4 +1,4 @@
-"""The states of a connection's two directions, and every move between them."""
+"""The states of a connection's two directions and of its ending, and every move between them."""
 
 import enum
 
@@ -24,6 +24,18 @@ class Output(_Key):
     BROKEN = "sending failed; the peer's last bytes are delivered"
     CLOSED = "closed, with everything sent"
     ABORTED = "closed at once"
+
+
+class Ending(enum.IntEnum):
+    """What the program has asked of a channel, from any thread. It only moves forward.
+
+    It is ahead of Output for as long as the request waits in the outbox, or a handler holds it.
+    """
+
+    NONE = 0
+    EOF = 1  # Nothing more may be sent.
+    CLOSE = 2  # By close() or abort(). What has arrived can still be received.
+    STREAM_CLOSE = 3  # By aclose(). Nothing more may be received either.
 
 
 class Event(_Key):

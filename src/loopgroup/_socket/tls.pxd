@@ -10,7 +10,7 @@ cdef class Tls:
     cdef object _incoming, _outgoing  # Set once.
     cdef object _output  # Loop thread only.
     cdef Outbound _outbound  # Set once.
-    cdef readonly object session  # Set once.
+    cdef readonly object session, details  # Set once.
     cdef readonly object failure  # Loop thread only.
     cdef readonly Outbound held  # Loop thread only.
     cdef readonly bint is_established, has_eof, has_written, has_heard
@@ -18,7 +18,8 @@ cdef class Tls:
     cdef public Tls below  # Set once.
     cdef public bytes ahead  # Loop thread only.
     cdef public object on_ready  # Loop thread only.
-    cdef public bint expects_verdict
+    cdef public bint awaits_acceptance
+    cdef bint _awaits_certificate
     @cython.locals(plaintext=list)
     cpdef bytes decrypt(self, bytes records)
     @cython.locals(fed=Py_ssize_t, pending=Py_ssize_t, size=Py_ssize_t)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import ssl
 from collections.abc import Callable
@@ -10,12 +11,14 @@ from typing import Any
 
 from .file_region import FileRegion
 from .outbound import Outbound
+from .sockets import interned
 
 # A memory BIO never shrinks, so each is given little more than one record at a time.
 _RECORD_SIZE = 16 * 1024
 _SEALED_RECORD_SIZE = _RECORD_SIZE + 512
 # A file is encrypted only this far ahead of the socket.
 _FILE_AHEAD = 256 * 1024
+_IGNORE_UNEXPECTED_EOF = getattr(ssl, "OP_IGNORE_UNEXPECTED_EOF", 0)  # Since OpenSSL 3.
 
 
 class _Output(enum.Enum):
@@ -32,25 +35,6 @@ class Tls:
 
     It raises nothing. Its connection looks at `failure` and `has_eof` after each call.
     """
-
-    __slots__ = (
-        "_incoming",
-        "_outbound",
-        "_outgoing",
-        "_output",
-        "ahead",
-        "below",
-        "expects_verdict",
-        "failure",
-        "has_eof",
-        "has_heard",
-        "has_written",
-        "held",
-        "is_established",
-        "is_truncated",
-        "on_ready",
-        "session",
-    )
 
     def __init__(
         self, context: ssl.SSLContext, server_side: bool, hostname: str | None, outbound: Outbound
@@ -69,7 +53,10 @@ class Tls:
         self.has_eof = False  # The peer's close_notify has come.
         self.has_written = self.has_heard = False  # Since the handshake.
         # A TLS 1.3 client's handshake ends before the server has judged it.
-        self.expects_verdict = False
+        self.awaits_acceptance = False
+        # What was agreed, for any thread: one must not call into a session that the loop is using.
+        self.details: dict[str, Any] = {}
+        self._awaits_certificate = False  # A server may ask for one after the handshake.
         self._output: _Output = _OPEN
         self.is_truncated = False  # The peer left without close_notify, and would not expect ours.
 
@@ -79,7 +66,7 @@ class Tls:
             records = self.below.decrypt(records)
         if self.ahead:
             records, self.ahead = self.ahead + records, b""
-        self.expects_verdict, self.has_heard = False, self.is_established
+        self.awaits_acceptance, self.has_heard = False, self.is_established
         plaintext: list[bytes] = []
         try:
             if not self.has_eof and self.failure is None:
@@ -87,12 +74,37 @@ class Tls:
         except SSLZeroReturnError:
             self.has_eof = True
         except Exception as error:  # A context's own verification may raise anything.
-            self.failure = error
+            self.failure = _without_frames(error)
         if self._outgoing.pending:
             self._emit()
+        if self._awaits_certificate:
+            self._note_details()
         if self.below is not None:
             self.failure = self.failure or self.below.failure
         return plaintext[0] if len(plaintext) == 1 else b"".join(plaintext)
+
+    def _note_details(self) -> None:
+        session = self.session
+        with contextlib.suppress(ValueError):  # In the middle of a later handshake.
+            certificate = session.getpeercert(True)
+            if self.details and not certificate:
+                return
+            offered = session.shared_ciphers()
+            self.details.update(
+                peer_certificate=session.getpeercert(),
+                peer_certificate_binary=certificate,
+                alpn_protocol=interned(session.selected_alpn_protocol()),
+                channel_binding_tls_unique=session.get_channel_binding(),
+                cipher=interned(session.cipher()),
+                shared_ciphers=offered and interned(tuple(offered)),
+                tls_version=interned(session.version()),
+            )
+            self._awaits_certificate = not certificate and session.context.post_handshake_auth
+
+    def allows_truncation(self) -> bool:
+        """Whether the context was told to. Before Python 3.11.5, every context has that option."""
+        stock = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).options
+        return bool(self.session.context.options & ~stock & _IGNORE_UNEXPECTED_EOF)
 
     def _read_records(self, records: bytes, plaintext: list[bytes]) -> None:
         incoming = self._incoming
@@ -108,6 +120,7 @@ class Tls:
                 if not self.is_established:
                     self.session.do_handshake()
                     self.is_established = True
+                    self._note_details()
                 elif chunk := self.session.read(_RECORD_SIZE):
                     plaintext.append(chunk)
                 else:
@@ -149,7 +162,7 @@ class Tls:
         except SSLWantReadError:
             self._emit()
         except SSLError as error:
-            self.failure = self.failure or error
+            self.failure = self.failure or _without_frames(error)
         return taken
 
     def _emit(self) -> None:
@@ -207,7 +220,7 @@ class Tls:
             self.failure = self.failure or first.failure
             return False
         if first.is_done:
-            held.drop_region()
+            held.remove_region(first)
         return taken == len(data)
 
     def is_holding(self) -> bool:
@@ -240,6 +253,11 @@ class Tls:
             if is_closed and error is None:
                 error = ConnectionAbortedError("closed during the TLS handshake")
             on_ready(error)
+
+
+def _without_frames(error: Exception) -> Exception:
+    """They lead to the connection, which keeps the error. An SSLError's frames say nothing."""
+    return error.with_traceback(None) if isinstance(error, SSLError) else error
 
 
 def truncation_error() -> ssl.SSLError:

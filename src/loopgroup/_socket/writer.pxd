@@ -23,7 +23,7 @@ cdef class Writer:
     cdef bint has_more_to_make(self) except -1
     @cython.final
     cdef bint needs_follow_up(self) except -1
-    cpdef bint awaits_verdict(self) except -1
+    cpdef bint awaits_acceptance(self) except -1
     cpdef write(self, data)
     cpdef pump(self)
     cpdef bint end(self) except -1

@@ -64,9 +64,9 @@ class Writer:
     def needs_follow_up(self) -> bool:
         return self.has_progressed or self.outbound.has_flushed()
 
-    def awaits_verdict(self) -> bool:
+    def awaits_acceptance(self) -> bool:
         """Whether the server has yet to say if it accepts the client that wrote to it."""
-        return self.tls is not None and self.tls.expects_verdict and self.tls.has_written
+        return self.tls is not None and self.tls.awaits_acceptance and self.tls.has_written
 
     def delivered(self) -> int:
         """A count that changes whenever the peer takes bytes."""
@@ -86,6 +86,11 @@ class Writer:
         else:
             self.tls.add_region(region)
             self.has_progressed = True
+
+    def remove_region(self, region: FileRegion) -> None:
+        queue = self.outbound if self.tls is None else self.tls.held
+        if queue is not None:
+            queue.remove_region(region)
 
     def pump(self) -> None:
         """Let TLS go on with what it holds."""
@@ -137,7 +142,7 @@ class Writer:
             self.sent += count
             self.is_stalled = not count and not region.is_done
             if region.is_done:
-                self.outbound.drop_region()
+                self.outbound.remove_region(region)
         return region.is_done
 
     def note_sent(self, count: int) -> None:

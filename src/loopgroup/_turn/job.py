@@ -340,11 +340,13 @@ class TimedJob(Job):
 class InternalCall(Runnable):
     """It keeps its place among the jobs, but takes no room and is never cancelled."""
 
-    __slots__ = ("args", "fn")
+    __slots__ = ("args", "fn", "updates")
 
     def __init__(self, fn: Callable[..., object], args: tuple[Any, ...]) -> None:
         self.fn = fn
-        self.args = args  # Holding its queue's lock, until it is taken.
+        # Holding its queue's lock, until it is taken.
+        self.args = args
+        self.updates = 0
 
     def run(self) -> None:
         self.fn(*self.args)

@@ -1,6 +1,6 @@
 cimport cython
 
-from .callbacks cimport Callbacks, Runnable
+from .callbacks cimport Callbacks, Runnable, get_ident
 from .timers cimport Timers
 from .waker cimport Waker
 
@@ -9,7 +9,7 @@ cdef extern from "Python.h":
 
 cdef double inf
 cdef bint _IS_COMPILED
-cdef object _OPEN, _JOB, _AWAITED_JOB, _WAIT, _BYPASS, _QUEUED, _RUNNING, _ENDED
+cdef object _FORKED, _OPEN, _JOB, _AWAITED_JOB, _WAIT, _BYPASS, _QUEUED, _RUNNING, _ENDED
 
 @cython.final
 cdef class JobQueue:
@@ -38,4 +38,6 @@ cdef class JobQueue:
     cdef Py_ssize_t count_tail(self) except -1
     cdef Runnable take_tail(self)
     cdef _end(self, job, ending)
+    @cython.locals(caller=cython.ulong)
+    cpdef bint is_current(self) except -1
     cpdef refuse_if_forked(self)

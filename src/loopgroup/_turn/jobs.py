@@ -27,7 +27,8 @@ from .timers import Timers
 # Compiled, this name is a C function, which an import could not assign to.
 # ruff: noqa: F821 (mypy sees the declaration, and still catches undefined names)
 length_of: Callable[[OrderedDict[Any, Any]], int]
-globals()["length_of"] = len
+get_ident: Callable[[], int]
+globals().update(length_of=len, get_ident=threading.get_ident)
 
 
 class WhenFull(enum.Enum):
@@ -47,9 +48,10 @@ class Holding(Protocol):
 _IS_COMPILED = not __file__.endswith(".py")
 # Compiled code has no cache for an enum's members, and every job needs these.
 _OPEN, _JOB, _AWAITED_JOB = Phase.OPEN, Kind.JOB, Kind.AWAITED_JOB
+_FORKED = Phase.FORKED
 _WAIT, _BYPASS = WhenFull.WAIT, WhenFull.BYPASS
 _QUEUED, _RUNNING, _ENDED = Stage.QUEUED, Stage.RUNNING, Stage.ENDED
-_MOST_COUNTED = 16  # A call that stood for any number would keep the loop from its sockets.
+_MOST_UPDATES = 15  # A call that stood for any number would keep the loop from its sockets.
 
 
 def log_report(context: dict[str, Any]) -> None:
@@ -164,16 +166,16 @@ class JobQueue:
             self._wake_if_runnable()
         return True
 
-    def post_counted(self, fn: Callable[[Any, int], object], argument: Any) -> bool:
-        """Post `fn(argument, 1)`; or if the same call is the last in the queue, raise its count."""
+    def post_or_update(self, fn: Callable[[Any, float], object], key: Any, value: float) -> bool:
+        """Post `fn(key, value)`; or if the same call is the last in the queue, give it `value`."""
         with self.lock:
             last = next(reversed(self._queue), None)
             if type(last) is InternalCall and last.fn is fn:
-                same, count = last.args
-                if count < _MOST_COUNTED and same == argument:
-                    last.args = same, count + 1
+                is_same = last.args[0] == key
+                if is_same and last.updates < _MOST_UPDATES:
+                    last.args, last.updates = (key, value), last.updates + 1
                     return True
-        return self.post(fn, argument, 1)
+        return self.post(fn, key, value)
 
     def _enqueue(self, job: Job, takes_room: bool) -> None:
         job.stage = _QUEUED
@@ -388,13 +390,17 @@ class JobQueue:
         with self.lock:
             return list(self._unfinished)
 
+    def is_current(self) -> bool:
+        caller = get_ident()
+        return caller == self.thread_id and self.lifecycle.phase is not _FORKED
+
     def refuse_if_forked(self) -> None:
         if self.lifecycle.phase is Phase.FORKED:
             raise self.lifecycle.closed_error()
 
     def refuse_deadlock(self, call: str) -> None:
         self.refuse_if_forked()
-        if threading.get_ident() == self.thread_id:
+        if get_ident() == self.thread_id:
             raise DeadlockError(
                 f"{call} would block {self.name}, which has to do the work: "
                 "use await, or add_done_callback()"

@@ -9,7 +9,7 @@ cdef object _describe
 cdef class Watch(Runnable):
     cdef public int fd, interest
     cdef readonly object sock  # Set once.
-    cpdef collect(self, finding)
+    cpdef collect(self, event)
     cpdef next_payload(self)
     cpdef bint awaits_send(self) except -1
     cpdef note_sent(self, Py_ssize_t count)

@@ -45,7 +45,7 @@ class Watch(Runnable):
         self.sock = sock
         self.interest = 0
 
-    def collect(self, finding: Any) -> None:
+    def collect(self, event: Any) -> None:
         """Take what the selector found; contract.Events says what that can be."""
         raise NotImplementedError
 
@@ -77,9 +77,9 @@ class ReadinessWatch(Watch):
         self._callbacks = callbacks
         self.handles: dict[int, Handle] = {}
 
-    def collect(self, finding: Any) -> None:
+    def collect(self, event: Any) -> None:
         for direction in (READ, WRITE):
-            if finding & direction and direction in self.handles:
+            if event & direction and direction in self.handles:
                 self._callbacks.ready.append(self.handles[direction])
 
     def lose(self, error: OSError) -> None:
@@ -180,7 +180,7 @@ class Poller:
         return watch.fd == self._lone_fd and self._flushes == 1 and self._flushes_before == 1
 
     def exchange(self, timeout: float | None, select: bool) -> int:
-        """Send what was flushed; with `select`, also wait and read. Count the findings.
+        """Send what was flushed; with `select`, also wait and read. Count the events.
 
         A send that needs following up counts as one, since it cuts the wait short.
         """

@@ -10,6 +10,7 @@ from .poller cimport Poller
 from .timers cimport Timers
 from .waker cimport Waker
 
+cdef object InternalCall
 cdef double SEND_DELAY, LONGEST_SLEEP, FOREVER
 cdef int JOBS_PER_LOOK, TURNS_PER_CALL, TURNS_TO_REPLY
 
@@ -24,11 +25,11 @@ cdef class Turn:
     cdef readonly Deadlines deadlines  # Set once.
     cdef readonly set connections  # Set once.
     cdef public object handle, debug_runner  # Set once.
-    cdef public object select_strategy, on_connection_gone  # Loop thread only.
+    cdef public object select_strategy, on_connection_gone, current_channel  # Loop thread only.
     cdef public Host host  # Loop thread only.
     cdef public list when_idle  # Loop thread only.
     cdef public bint survives_exit, stopping
-    cdef readonly bint selecting
+    cdef readonly bint selecting, is_in_job
     cdef readonly long long turns, steps
     cdef readonly double busy_seconds
     cdef bint _manual_time, _expects_reply

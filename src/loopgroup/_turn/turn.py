@@ -12,8 +12,9 @@ from .._selectors.contract import Selector
 from .callbacks import Callbacks, Runnable
 from .convoy import ConvoyGuard
 from .deadlines import Deadlines
+from .job import InternalCall
 from .jobs import JobQueue
-from .poller import SEND_DELAY, Poller
+from .poller import SEND_DELAY, Poller, Watch
 from .strategy import Select, wait_when_idle
 from .waker import Waker
 from .wrong_thread import WrongThreadPolicy
@@ -67,7 +68,7 @@ class Turn:
         self.jobs = JobQueue(name, self.callbacks, max_pending)
 
         # Set by the layers above, before the first turn.
-        self.handle: Any = None
+        self.handle: object = None  # Its EventExecutor, if it has one.
         self.debug_runner: Callable[[Runnable], None] = lambda step: step.run()
         self.survives_exit = False
 
@@ -76,7 +77,9 @@ class Turn:
         self.convoy = ConvoyGuard()
         self.deadlines = Deadlines(self.callbacks.timers)
         self.host: Host | None = None  # Of any task that is running here, where that is known.
-        self.connections: set[Any] = set()
+        self.connections: set[Watch] = set()
+        self.current_channel: object = None  # The one whose Context has been entered.
+        self.is_in_job = False
         self.on_connection_gone: Callable[[], None] | None = None
         self.when_idle: list[Callable[[], None]] = []
         self.stopping = False
@@ -335,7 +338,11 @@ class Turn:
             job = jobs.take()
             if job is None:
                 break
-            self.run_step(job)
+            self.is_in_job = type(job) is not InternalCall
+            try:
+                self.run_step(job)
+            finally:
+                self.is_in_job = False
             if count % JOBS_PER_LOOK == 0 and monotonic() >= deadline:
                 break
         for _ in range(jobs.count_tail()):

@@ -15,7 +15,6 @@ from dataclasses import dataclass
 
 import anyio
 
-from .._channel import claims
 from .._channel.channel import Channel
 from .._checks import require_count, require_seconds
 from .._errors import logger
@@ -27,6 +26,7 @@ from .._services import listeners
 from .._services.options import ServeOptions
 from .._services.server import Server
 from .._services.service import Service
+from .._socket import sockets
 from ._app_state import AppStateWatch
 from ._proxied import BehindProxy
 from ._uvicorn import Config
@@ -72,7 +72,7 @@ class Endpoint:
             options = [_DUAL_STACK] if self.is_dual_stack and ":" in (self.host or "") else []
             socks = await listeners.listen_tcp(self.host, self.port, self.backlog, False, options)
         for sock in socks:
-            at_end.callback(claims.release, claims.claim(sock), sock)
+            at_end.callback(sockets.release, sockets.claim(sock), sock)
             at_end.enter_context(sock)
         return socks
 
@@ -100,7 +100,7 @@ class AppService:
         with contextlib.ExitStack() as at_end:
             # Before the lifespans, so that a port in use costs no start-up.
             socks = await self._endpoint.listen(at_end)
-            service = Service(socks, options, group.next, group.loops[0])
+            service = Service(socks, options, group.loops, group.next, group.loops[0])
             for config, loop in zip(self._configs, group.loops, strict=True):
                 workers.append(Worker(config, loop, service))
             service.dependents += workers
@@ -142,10 +142,10 @@ class AppService:
                     watch.started(app, worker.loop.name)
                 if len(self._workers) > 1:
                     _warn_if_gil_came_back()
-                await service.serve(self._group.loops, lambda: on_started(Server(service)))
+                await service.serve(lambda: on_started(Server(service)))
             except Exception as error:
                 failure = error  # Kept from the task group, which would wrap it.
-                service.cut()
+                service.abort()
         if failure is not None:
             raise failure
 

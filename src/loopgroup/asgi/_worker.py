@@ -42,7 +42,7 @@ class Worker:
     def drain(self) -> None:
         turn_of(self.loop).jobs.post(self._drain)
 
-    def cut(self) -> None:
+    def abort(self) -> None:
         turn_of(self.loop).jobs.post(self._was_cut.set)
 
     async def retire(self, within: float) -> None:
@@ -62,7 +62,7 @@ class Worker:
             await self._service.ended.wait()
             await self._let_requests_finish()
         except anyio.get_cancelled_exc_class():
-            self._service.cut()
+            self._service.abort()
             raise
         finally:
             with anyio.CancelScope(shield=True):
@@ -99,7 +99,7 @@ class Worker:
             return
         self._is_draining = True
         if (limit := self._config.timeout_graceful_shutdown) is not None:
-            self._drain_limit = asyncio.get_running_loop().call_later(limit, self._service.cut)
+            self._drain_limit = asyncio.get_running_loop().call_later(limit, self._service.abort)
         self._ticker.cancel()
         self._tick()
 

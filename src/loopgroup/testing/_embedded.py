@@ -5,16 +5,16 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Coroutine
-from contextvars import Context
+from contextvars import Context, copy_context
 from typing import Any
 
 import anyio
 
 from .._channel.channel import Channel
 from .._channel.core import Core
-from .._channel.handler import ChannelHandler
 from .._checks import require_seconds
 from .._loop.rejection import reject
+from .._pipeline.handler import ChannelHandler
 from .._socket.connection import Connection
 from .._socket.states import Input, Output
 from .._turn.executor import EventExecutor
@@ -84,7 +84,7 @@ class _Core(Core):
     """What passes every handler is kept for the test."""
 
     def __init__(self, connection: Connection) -> None:
-        super().__init__(connection)
+        super().__init__(connection, copy_context())
         self.received: deque[Any] = deque()
         self.failures: deque[BaseException] = deque()
 
@@ -126,7 +126,7 @@ class EmbeddedChannel(Channel):
         core = _Core(self._loopback)
         self._received, self._failures = core.received, core.failures
         super().__init__(core)
-        core.start(lambda channel: channel.pipeline.add_last(*handlers))
+        core.start(lambda channel: channel.pipeline.add_last(*handlers), self)
         self.run_pending()
 
     def write_inbound(self, *messages: Any) -> bool:

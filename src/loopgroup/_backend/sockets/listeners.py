@@ -39,6 +39,9 @@ def _accept(listener: socket.socket) -> tuple[socket.socket, Any]:
     loop: Any = running_loop()
     selector: Selector | None = None if running_tasks() is None else loop.turn.poller.selector
     try:
-        return sockets.accept(listener, selector)
+        accepted = sockets.accept(listener, selector)
     except ConnectionAbortedError:  # That client left while it waited.
-        raise BlockingIOError from None
+        accepted = None
+    if accepted is None:
+        raise BlockingIOError
+    return accepted

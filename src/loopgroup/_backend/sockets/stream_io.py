@@ -162,8 +162,9 @@ class StreamIO(Receiver):
         self.connection.release_socket()
         self.on_closed(None)
 
-    def on_loop_closing(self) -> None:
+    def on_loop_closing(self) -> bool:
         self.connection.abort()
+        return True
 
     def on_closed(self, error: BaseException | None) -> None:
         self._stop_reading()

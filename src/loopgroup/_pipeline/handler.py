@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:  # These public types name each other.
@@ -48,7 +50,7 @@ class ChannelHandler:
         ctx.fire_channel_input_shutdown()
 
     def user_event(self, ctx: HandlerContext, event: object) -> None:
-        """Any other news, such as `ServerDraining` or `handlers.Idle`."""
+        """Any other event, such as `ServerDraining` or `handlers.Idle`."""
         ctx.fire_user_event(event)
 
     def exception_caught(self, ctx: HandlerContext, exception: BaseException) -> None:
@@ -77,3 +79,21 @@ class ChannelHandler:
     def close(self, ctx: HandlerContext) -> None:
         """A request to close."""
         ctx.close()
+
+
+_METHODS = [name for name, member in vars(ChannelHandler).items() if inspect.isfunction(member)]
+
+
+@functools.lru_cache(maxsize=1024)
+def overrides_of(kind: type) -> frozenset[str]:
+    if not issubclass(kind, ChannelHandler):
+        raise TypeError(
+            f"a pipeline takes instances of loopgroup.ChannelHandler, not of {kind.__name__}"
+        )
+    for name in _METHODS:
+        if inspect.iscoroutinefunction(getattr(kind, name)):
+            raise TypeError(
+                f"{kind.__name__}.{name} must be a plain function, not `async def`: start "
+                "async work with ctx.channel.loop.execute(), or read channel.messages()"
+            )
+    return frozenset(n for n in _METHODS if getattr(kind, n) is not getattr(ChannelHandler, n))

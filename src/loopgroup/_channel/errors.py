@@ -6,14 +6,13 @@ anything else, including the same error from some other connection. So errors ar
 
 from __future__ import annotations
 
-import threading
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import anyio
 
-from .._errors import PeerError, WrongThreadError
+from .._errors import PeerError, duplicate
+from .._socket.connection import Connection
 from .._trio import exception_types
-from .mailbox import Mailbox
 
 E = TypeVar("E", bound=BaseException)
 
@@ -23,16 +22,16 @@ _RELAYED = (anyio.IncompleteRead, anyio.EndOfStream, anyio.BrokenResourceError)
 _RELAYED_BY_TRIO = ("BrokenResourceError", "ClosedResourceError")
 
 
-def require_loop(mailbox: Mailbox, what: str) -> None:
-    if not mailbox.is_owner():
-        raise WrongThreadError(
-            f"{what} belongs on the channel's own loop, not on "
-            f"{threading.current_thread().name}: hand it over with channel.loop.run()"
-        )
+class Subject(Protocol):
+    """The channel."""
+
+    serial: int
+    connection: Connection
+    saw_eof: bool
 
 
-def about(mailbox: Mailbox, error: E) -> E:
-    setattr(error, _MARK, mailbox.serial)
+def about(channel: Subject, error: E) -> E:
+    setattr(error, _MARK, channel.serial)
     return error
 
 
@@ -48,30 +47,30 @@ def is_peers_doing(serial: int | None, error: BaseException | None) -> bool:
     return False
 
 
-def broken_error(mailbox: Mailbox, cause: BaseException | None, text: str = "") -> Exception:
+def broken_error(channel: Subject, cause: BaseException | None, text: str = "") -> Exception:
     error = anyio.BrokenResourceError(text or f"the connection failed: {cause!r}")
     error.__cause__ = cause
-    return about(mailbox, error)
+    return about(channel, error)
 
 
-def closed_error(mailbox: Mailbox) -> Exception:
+def closed_error(channel: Subject) -> Exception:
     error = anyio.ClosedResourceError("the channel is closed")
-    error.__cause__ = mailbox.connection.error
-    return about(mailbox, error)
+    error.__cause__ = channel.connection.error
+    return about(channel, error)
 
 
-def input_error(mailbox: Mailbox) -> Exception:
+def input_error(channel: Subject) -> Exception:
     """Why there is nothing more to receive."""
-    cause = mailbox.connection.error
+    cause = channel.connection.error
     if isinstance(cause, PeerError):
-        return about(mailbox, cause)
-    if mailbox.saw_eof:
-        return about(mailbox, anyio.EndOfStream())
-    return closed_error(mailbox) if cause is None else broken_error(mailbox, cause)
+        return about(channel, duplicate(cause))
+    if channel.saw_eof:
+        return about(channel, anyio.EndOfStream())
+    return closed_error(channel) if cause is None else broken_error(channel, cause)
 
 
-def output_error(mailbox: Mailbox) -> Exception:
+def output_error(channel: Subject) -> Exception:
     """Why nothing more can be sent."""
-    if mailbox.connection.error is not None:
-        return broken_error(mailbox, mailbox.connection.error)
-    return about(mailbox, anyio.ClosedResourceError("the channel's output was closed"))
+    if channel.connection.error is not None:
+        return broken_error(channel, channel.connection.error)
+    return about(channel, anyio.ClosedResourceError("the channel's output was closed"))

@@ -1,4 +1,4 @@
-"""Errors of sends that were made from another thread, kept for their senders."""
+"""Errors of sends that had to wait in the outbox, kept for their senders."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def current_sender() -> Any:
     return None if task is None else task.get_coro()
 
 
-class Refusals:
+class SendErrors:
     """Any thread. It keeps each task's first, and few enough that they are no burden."""
 
     _MOST = 64
@@ -33,6 +33,10 @@ class Refusals:
             if has_room:
                 self._errors.setdefault(sender, error)
         return has_room
+
+    def has_callers(self) -> bool:
+        with self._lock:
+            return current_sender() in self._errors
 
     def raise_for_caller(self, *, or_for_ended: bool) -> None:
         """Raise the calling task's own; or else perhaps that of a task which cannot call again."""
