@@ -31,6 +31,8 @@ cdef class Buffer:
     cpdef get(self, End end, unsigned long task_thread)
     cpdef bint leave(self, Request request) except -1
     cdef bint _leave(self, Request request) except -1
+    @cython.locals(successor=Request)
+    cdef _pass_on(self, Request request)
     cdef ParkingLot _line_of(self, End end)
     @cython.locals(request=Request)
     cdef Request _enter(self, End end, item, unsigned long task_thread, Py_ssize_t changes)

@@ -155,6 +155,9 @@ class Buffer:
         if request.end_wait():
             self._pass_on(request)
 
+    def _on_loop_close(self, request: Request) -> None:
+        self._pass_on(request)
+
     def _leave(self, request: Request) -> bool:
         with self._lock:
             request.end.waiting -= 1
@@ -199,7 +202,7 @@ class Buffer:
         request.end = end
         request.item = item
         request.is_served = False
-        request.on_loop_close(self._pass_on)
+        request.on_loop_close(self._on_loop_close)
         end.waiting += 1
         self._line_of(end).append(request)
         if changes != self._changes:  # Making it ran a finalizer, which used this stream.
