@@ -127,6 +127,36 @@ async def test_a_receive_that_is_cancelled_in_any_turn_loses_nothing(kind, delay
         assert b"".join(received) == b"abcdef"
 
 
+@both_kinds
+@pytest.mark.parametrize("was_waiting", [False, True])
+async def test_a_receive_in_a_cancelled_scope_raises_though_input_is_ready(kind, was_waiting):
+    async with connected(kind) as (stream, peer):
+        if was_waiting:
+            asyncio.get_running_loop().call_later(0.001, peer.send, b"first")
+            await stream.receive()
+            await turns()
+        peer.send(b"second")
+        with anyio.CancelScope() as scope:
+            scope.cancel()
+            await stream.receive()
+        assert scope.cancelled_caught
+        assert await stream.receive() == b"second"
+
+
+@both_kinds
+@pytest.mark.parametrize("delay", range(3))
+async def test_every_receive_in_a_cancelled_scope_raises(kind, delay):
+    async with connected(kind) as (stream, peer):
+        with anyio.CancelScope() as scope:
+            scope.cancel()
+            for attempt in range(5):
+                if attempt == delay:
+                    peer.send(b"hello")
+                with pytest.raises(asyncio.CancelledError):
+                    await stream.receive()
+        assert await stream.receive() == b"hello"
+
+
 async def test_small_receives_take_one_read_in_order_and_then_the_error():
     async with connected() as (stream, peer):
         peer.send(b"abcdefg")

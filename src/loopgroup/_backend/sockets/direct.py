@@ -14,6 +14,7 @@ from ..._bridge.waiter import checkpoint
 from ..._compat.anyio import AsyncIOBackend
 from ..._compat.asyncio import running_loop
 from ..._selectors.contract import READ, WRITE
+from ..._tasks.checkpoints import checkpoint_if_cancelled
 from .readiness import CallbackWait, KeptRegistration
 
 T = TypeVar("T")
@@ -99,8 +100,11 @@ class DirectSocket:
 
     async def _wait(self, direction: int) -> None:
         registration = self._registration
+        is_on_own_loop = running_loop() is registration.loop
+        if is_on_own_loop:  # Or a socket that is ready would end the wait ahead of a cancellation.
+            await checkpoint_if_cancelled()
         try:
-            if running_loop() is registration.loop and registration.is_usable():
+            if is_on_own_loop and registration.is_usable():
                 # A close from another thread either shows here, or posts its stop() after this.
                 if not self._is_closed:
                     await registration.wait(direction)
