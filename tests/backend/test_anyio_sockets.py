@@ -542,6 +542,23 @@ async def test_an_accept_that_is_cancelled_in_any_turn_loses_no_client(delay):
                 assert stream.extra(SocketAttribute.remote_address) == peer.getsockname()
 
 
+async def test_a_scope_that_is_cancelled_in_the_turn_of_a_client_ends_the_accept():
+    async def accept():
+        with scope:
+            await (await listener.accept()).aclose()
+
+    async with await anyio.create_tcp_listener(local_host="127.0.0.1") as multi:
+        scope, listener = anyio.CancelScope(), multi.listeners[0]
+        task = await begun(accept)
+        with socket.create_connection(multi.extra(SocketAttribute.local_address)) as peer:
+            asyncio.get_running_loop().call_soon(scope.cancel)
+            await task
+            assert scope.cancelled_caught
+            with anyio.fail_after(BACKSTOP):
+                async with await listener.accept() as stream:
+                    assert stream.extra(SocketAttribute.remote_address) == peer.getsockname()
+
+
 async def test_a_port_that_is_taken_is_named_and_no_socket_is_left():
     async with await anyio.create_udp_socket(local_host="127.0.0.1") as first:
         port = first.extra(SocketAttribute.local_port)

@@ -231,6 +231,7 @@ async def test_a_failing_callback_reaches_the_handler_in_its_own_context(aio, de
     await until(lambda: reports)
     [(report, seen)] = reports
     assert isinstance(report["exception"], ValueError)
+    assert report["message"].startswith("Exception in callback int(")
     assert ("source_traceback" in report) == debug
     if sys.version_info >= (3, 12):
         assert seen == "its own"

@@ -319,9 +319,9 @@ class Turn:
         """Report a step's failure, unless it is one that ends the run."""
         if not self.survives_exit and isinstance(error, SystemExit | KeyboardInterrupt):
             return False
-        self.jobs.report(
-            {"message": f"Exception in callback {item!r}", "exception": error, "handle": item}
-        )
+        name = getattr(getattr(item, "callback", None), "__qualname__", None)
+        message = "Exception in callback " + (repr(item) if name is None else f"{name}()")
+        self.jobs.report({"message": message, "exception": error, "handle": item})
         return True
 
     def send_flushed(self) -> None:

@@ -101,8 +101,6 @@ class DirectSocket:
     async def _wait(self, direction: int) -> None:
         registration = self._registration
         is_on_own_loop = running_loop() is registration.loop
-        if is_on_own_loop:  # Or a socket that is ready would end the wait ahead of a cancellation.
-            await checkpoint_if_cancelled()
         try:
             if is_on_own_loop and registration.is_usable():
                 # A close from another thread either shows here, or posts its stop() after this.
@@ -113,6 +111,8 @@ class DirectSocket:
         except (OSError, ValueError):
             if self.sock.fileno() >= 0:  # Otherwise the next attempt says that it is closed.
                 raise
+        if is_on_own_loop:  # A socket that is ready ends the wait ahead of that turn's callbacks.
+            await checkpoint_if_cancelled()
 
     async def _wait_by_callback(self, direction: int) -> None:
         wait = self._callback_waits[direction] = CallbackWait(self.sock, direction)
