@@ -1,6 +1,7 @@
 """Every check. Plain `nox` runs the linters, and the tests on the Python that runs it."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -20,6 +21,9 @@ BEST_SELECTOR = "epoll" if sys.platform == "linux" else "portable"
 IN_PROCESS = "--ignore-glob=*/test_process*.py"
 CHECK_WHEEL = Path("tests/check_wheel.py").absolute()
 PROJECT = nox.project.load_toml("pyproject.toml")
+# The releases of anyio that get our backend, oldest first. A newer one tests only the fallback.
+CHOICE = Path("src/loopgroup/_backend/choice.py").read_text()
+ANYIOS = [f"anyio=={release}.*" for release in re.findall(r'"(\d+\.\d+)"', CHOICE)]
 SANITIZERS = "-O0 -fsanitize=address,undefined -fno-sanitize-recover=all"
 # Older compilers only warn of these. GCC 14 and later refuse them.
 NEWER_ERRORS = ["implicit-function-declaration", "incompatible-pointer-types", "int-conversion"]
@@ -46,7 +50,7 @@ def build(session, flavour="compiled", **environment):
 
 
 def install(session, *others):
-    session.install(str(build(session)[0]), *others)
+    session.install(str(build(session)[0]), ANYIOS[-1], *others)
     if "CI" in os.environ:  # Anyone else may lack a compiler.
         session.run("python", CHECK_WHEEL)
 
@@ -96,7 +100,7 @@ def api(session):
 def coverage(session):
     """Branch coverage of the source, interpreted, with the tests' subprocesses."""
     interpreted = {"LOOPGROUP_INTERPRETED": "1"}
-    session.install("-e", ".", "coverage>=7.10", *requirements("test"), env=interpreted)
+    session.install("-e", ".", "coverage>=7.10", ANYIOS[-1], *requirements("test"), env=interpreted)
     data = {"COVERAGE_FILE": str(Path(session.create_tmp(), "coverage").absolute())}
     session.run("coverage", "erase", env=data)
     try:
@@ -130,8 +134,11 @@ def matrix(session):
 
 @nox.session(python=PYTHONS)
 def interpreted(session):
-    """The tests of loops and channels on each supported Python, without the wait to compile."""
-    run_loop_tests(session)
+    """The tests of loops and channels on each supported Python, without the wait to compile.
+
+    The Pythons take turns at the releases of anyio that get our backend.
+    """
+    run_loop_tests(session, ANYIOS[PYTHONS.index(session.python) % len(ANYIOS)])
 
 
 @nox.session(python=PYTHONS[0])
@@ -154,7 +161,7 @@ def sanitizers(session):
     session.env.update(PIP_CONSTRAINT=str(oldest), UV_CONSTRAINT=str(oldest))
     flags = " ".join([SANITIZERS, *(f"-Werror={name}" for name in NEWER_ERRORS)])
     wheel, _ = build(session, "sanitized", CC="gcc", CFLAGS=flags, LDFLAGS=SANITIZERS)
-    session.install(str(wheel), *requirements("test"))
+    session.install(str(wheel), ANYIOS[-1], *requirements("test"))
     session.run("python", CHECK_WHEEL)
     runtime = session.run("gcc", "-print-file-name=libasan.so", silent=True, external=True)
     environment = {
@@ -276,7 +283,7 @@ def bench(session):
     free = Path(session.create_tmp(), "free-threaded")
     interpreter = shutil.which("python3.14t") or session.error("put python3.14t on the PATH")
     session.run(interpreter, "-m", "venv", "--clear", free, external=True)
-    peers = [*requirements("peers"), "multiloop", "tonio"]
+    peers = [*requirements("peers"), "multiloop", "tonio", ANYIOS[-1]]
     session.run(free / "bin/pip", "install", "-q", ".", *peers, external=True)
     free_threaded = f"--free-threaded={free / 'bin/python'}"
     session.run("python", "-m", "benchmarks", free_threaded, *session.posargs)

@@ -34,10 +34,17 @@ BEYOND_LOOPBACK = {
 ON_LOOPBACK = {"TestConnectedUDPSocket", "TestTCPListener", "TestUDPSocket"}
 # These reach into anyio's asyncio backend by name. tests/backend checks the same of ours.
 EXCUSED = {
+    "test_asyncio_worker_reused_after_cancelled_call": "it patches a WorkerThread's queue",
+    "test_asyncio_worker_thread_loop_closed_during_result_report": "it joins a worker's queue",
     "test_cancel_with_nested_task_groups": "it wraps a scope's _deliver_cancellation()",
     "test_cancelled_receive_pauses_reading": "it asks the stream's _transport",
     "test_no_spin_on_done_task_in_cancel_scope": "it counts calls of _deliver_cancellation()",
 }
+# From 4.17, anyio's own workers outlive their loop. Ours end with it, as those of 4.16 did.
+EXCUSED |= dict.fromkeys(
+    ["test_asyncio_run_sync_multiple", "test_run_sync_from_thread_pooling"],
+    "it expects a later run to get the same thread, from anyio's _threadpool",
+)
 
 
 def localhost_has_ipv6() -> bool:
@@ -52,6 +59,8 @@ def is_wanted(item: Any) -> bool:
         return False
     if item.get_closest_marker("network") and group not in ON_LOOPBACK:
         return False
+    if item.originalname.startswith("test_asyncio_worker_pool_"):
+        return False  # These drive its WorkerThreadPool by name, and would wait for it in vain.
     if "runpytest_subprocess" in item.function.__code__.co_names:
         return False  # That process would have the stock loop in every variant.
     if "ipv6" in parameters and not localhost_has_ipv6():
