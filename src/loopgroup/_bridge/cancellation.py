@@ -227,7 +227,7 @@ async def wait_for(
         ending = work.take_ending()
     if ending is None:
         raise concurrent.futures.CancelledError("the work was cancelled on its loop")
-    return ending.unwrap()
+    return ending.value if type(ending) is outcome.Value else ending.unwrap()  # Saves two calls.
 
 
 @protected

@@ -96,14 +96,14 @@ class HostQueue:
 
     def _start(self, job: Job) -> None:
         with self.lock:
-            if job.stage is not Stage.QUEUED:
+            if job.stage != Stage.QUEUED:
                 return
             job.stage = Stage.RUNNING
         job.run()
 
     def withdraw(self, job: Job) -> bool:
         with self.lock:
-            if job.stage is not Stage.QUEUED:
+            if job.stage != Stage.QUEUED:
                 return False
             job.stage = Stage.RUNNING  # So that neither the host nor another caller has it.
         self.finish(job, None)

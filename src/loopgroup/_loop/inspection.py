@@ -39,7 +39,7 @@ def dump_tasks(loops: Sequence[LoopThread]) -> TaskDump:
 
 def running_jobs(loop: LoopThread) -> list[TaskRecord]:
     """From any thread, so without their stacks."""
-    jobs = [job for job in loop.jobs.unfinished_jobs() if job.stage is Stage.RUNNING]
+    jobs = [job for job in loop.jobs.unfinished_jobs() if job.stage == Stage.RUNNING]
     return [_record(loop, job.task, job) for job in sorted(jobs, key=lambda job: job.created_at)]
 
 

@@ -54,12 +54,14 @@ class AsyncioTasks:
 
     def spawn(self, coroutine: Coroutine[Any, Any, None], context: Context, name: str) -> object:
         ready = self._aio.turn.callbacks.ready
-        queued = len(ready)
-        task = make_task(self._aio, coroutine, context, name)
         # The task's first step must come before the next job.
         if self._aio.get_task_factory() is None:
+            task = asyncio.Task(coroutine, loop=self._aio, context=context, name=name)
             ready.pop().run()
-        elif _is_new(coroutine):
+            return task
+        queued = len(ready)
+        task = make_task(self._aio, coroutine, context, name)
+        if _is_new(coroutine):
             if len(ready) == queued + 1:
                 ready.pop().run()
             else:  # The factory queued more, and nothing says which of them is the step.

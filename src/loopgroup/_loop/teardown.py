@@ -13,7 +13,7 @@ from .._errors import logger
 from .._socket.closing import CLOSE_TIMEOUT, close
 from .._socket.connection import Connection
 from .._socket.linger import linger_before_exit, stop_lingering
-from .._turn.job import Job
+from .._turn.job import Job, Stage
 
 # Once the time is up, tasks are cancelled in each of this many turns, and then left.
 _LAST_TURNS = 16
@@ -148,4 +148,4 @@ class Teardown:
         self._jobs.start_now(job)
 
     async def _until_ended(self, job: Job) -> None:
-        await self._until(lambda: job.fn is None and not self._jobs.unfinished)
+        await self._until(lambda: job.stage == Stage.ENDED and not self._jobs.unfinished)

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 
 import anyio
 import outcome
+from outcome import Value
 from sniffio import current_async_library_cvar
 
 from .._bridge.cancellation import Ending, cancellations
@@ -26,6 +27,7 @@ from .._errors import logger
 from .._interrupts import protected
 from .._locks import Lock
 from .callbacks import Runnable, TimerHandle
+from .job_task import drive
 from .sharing_notes import explain_sharing
 
 # In what an exception handler is given: true if the default one has nothing to add to the log.
@@ -77,36 +79,27 @@ def travelling_context() -> Context:
     return context
 
 
-class Stage(enum.Enum):
-    NEW = "not yet offered"
-    IN_LINE = "waiting for room in the queue"
-    TIMED = "waiting for its deadline"
-    QUEUED = "waiting for its turn"
-    RUNNING = "started"
-    ENDED = "finished or cancelled"
+class Stage(enum.IntEnum):
+    """A job holds the number, since threads would contend for a member's reference count."""
+
+    NEW = enum.auto()  # Not yet offered.
+    IN_LINE = enum.auto()  # Waiting for room in the queue.
+    TIMED = enum.auto()  # Waiting for its deadline.
+    QUEUED = enum.auto()  # Waiting for its turn.
+    RUNNING = enum.auto()
+    ENDED = enum.auto()  # Finished or cancelled.
+
+
+_NEW, _RUNNING, _ENDED = Stage.NEW, Stage.RUNNING, Stage.ENDED
 
 
 class Job(Runnable):
     """`on_end(job)` is called exactly once, on whichever thread ends it."""
 
     __slots__ = (
-        "_context",
-        "_has_task_cancel",
-        "_scope",
-        "_task_cancel",
-        "args",
-        "created_at",
-        "ending",
-        "fn",
-        "future",
-        "is_async",
-        "on_end",
-        "origin",
-        "queue",
-        "stage",
-        "stop_requested",
-        "takes_room",
-        "task",
+        *("_args", "_context", "_fn", "_future", "_has_task_cancel", "_lock", "_scope", "_task"),
+        *("_task_cancel", "created_at", "ending", "is_async", "on_end", "origin", "queue"),
+        *("stage", "stop_requested", "takes_room"),
     )
 
     def __init__(
@@ -117,32 +110,54 @@ class Job(Runnable):
         context: Context | None = None,
     ) -> None:
         self.queue = queue
-        # The thread that moved the job to its present stage. Its end lets go of the first three.
-        self.fn: Callable[..., Any] | None = fn
-        self.args = args
+        self._lock = queue.lock
+        self.created_at = monotonic()
+        # Any thread, once it has been offered holding _lock. Its end lets go of these.
+        self._fn: Callable[..., Any] | None = fn
+        self._args = args
         self._context: Context | None = travelling_context() if context is None else context
+        self._future: Future[Any] | None = None
         self.on_end: Callable[[Job], None] | None = report_failure
-        self.future: Future[Any] | None = None
-        self.ending: Ending = None
-        # Set before it is offered, for dump_tasks(): the task that awaits it, or else
+        # For dump_tasks(): the task that awaits it. Or else, and these outlast its end,
         # a weak reference to the one that started it, and that one's name.
         self.origin: object = None
-        self.created_at = monotonic()
-        # Any thread, holding the queue's lock.
-        self.stage = Stage.NEW
+        # Any thread, holding _lock. The numbers and flags may be read without it.
+        self.stage: int = _NEW
         self.takes_room = False
         self.stop_requested = False
         self._task_cancel: BaseException | None = None  # A waiter's. Set once.
-        # Loop thread only, but dump_tasks() reads `task` from any.
+        self._task: Any = None  # Only the loop's thread sets it, and so may read it without.
+        # Loop thread only.
         self.is_async = False
-        self.task: Any = None
         self._scope: anyio.CancelScope | None = None
         self._has_task_cancel = False  # And no other. Its waiter reads it after the end.
+        # The thread that ends it, and then the one that `on_end` tells.
+        self.ending: Ending = None
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        with self._lock:
+            return self._args
+
+    @args.setter
+    def args(self, args: tuple[Any, ...]) -> None:
+        with self._lock:
+            self._args = args
+
+    @property
+    def future(self) -> Future[Any] | None:
+        with self._lock:
+            return self._future
+
+    @property
+    def task(self) -> Any:
+        with self._lock:
+            return self._task
 
     def report_to(self, future: Future[Any]) -> None:
         """Before it is offered: have its ending settle `future`."""
-        self.future = future
-        self.on_end = lambda job: settle(future, job.take_ending())
+        self._future = future
+        self.on_end = functools.partial(_settle, future)
 
     def note_starter(self) -> None:
         task = running_task()
@@ -153,13 +168,15 @@ class Job(Runnable):
 
     def parent(self) -> tuple[object, str | None]:
         """The task that awaits or started it, if that is still alive; and its name."""
-        origin = self.origin
+        with self._lock:
+            origin = self.origin
         if isinstance(origin, tuple):
             return origin[0] and origin[0](), origin[1]
         return origin, None if origin is None else name_of_task(origin)
 
     def name(self) -> str:
-        fn = self.fn
+        with self._lock:
+            fn = self._fn
         if fn is None:
             return "a job"
         while isinstance(fn, functools.partial):
@@ -167,14 +184,17 @@ class Job(Runnable):
         return getattr(fn, "__qualname__", type(fn).__qualname__)
 
     def end(self, ending: Ending) -> None:
-        with self.queue.lock:
+        self._lock.acquire_on_read  # noqa: B018 (on 3.14, `with` would cost a Python call)
+        try:
             on_end = self.on_end
-            self.stage = Stage.ENDED
+            self.stage = _ENDED
             self.ending = ending
-            self.fn = self._context = self.on_end = self.future = None
-            self.args = ()
+            self._fn = self._context = self.on_end = self._future = None
+            self._args = ()
             if type(self.origin) is not tuple:
                 self.origin = None
+        finally:
+            self._lock.release()
         assert on_end is not None
         try:
             on_end(self)
@@ -191,8 +211,8 @@ class Job(Runnable):
 
     @protected
     def cancel_once(self, cause: BaseException) -> bool:
-        with self.queue.lock:
-            if self.queue.once_timeout is None or self.stage is not Stage.RUNNING:
+        with self._lock:
+            if self.queue.once_timeout is None or self.stage != _RUNNING:
                 return False
             if self._task_cancel is not None:  # By another task that awaits the same future.
                 return True
@@ -202,12 +222,13 @@ class Job(Runnable):
         return True
 
     def has_handled(self, cause: BaseException) -> bool:
-        return self._has_task_cancel and self._task_cancel is cause
+        with self._lock:
+            return self._has_task_cancel and self._task_cancel is cause
 
     @protected
     def abandon(self) -> None:
         """Its waiter has left, so a failure is logged instead."""
-        with self.queue.lock:
+        with self._lock:
             has_ended = self.on_end is None
             if not has_ended:
                 self.on_end = report_failure
@@ -215,7 +236,7 @@ class Job(Runnable):
             report_failure(self)
 
     def is_running(self) -> bool:
-        return self.stage is Stage.RUNNING
+        return self.stage == _RUNNING
 
     def take_ending(self) -> Ending:
         ending, self.ending = self.ending, None
@@ -225,7 +246,7 @@ class Job(Runnable):
         self.queue.refuse_deadlock(call)
 
     def note_failure(self, failure: Failure) -> None:
-        with self.queue.lock:
+        with self._lock:
             self.queue.failures.add(failure)
         note_future(failure)
 
@@ -233,7 +254,7 @@ class Job(Runnable):
         self.queue.report({"message": _UNSEEN, "exception": error})
 
     def run(self) -> None:
-        fn, args, context = self.fn, self.args, self._context
+        fn, args, context = self._fn, self._args, self._context  # Only this thread can end it now.
         ending: Ending
         try:
             assert fn is not None and context is not None
@@ -241,64 +262,73 @@ class Job(Runnable):
             result = context.run(fn, *args)
             if type(result) is CoroutineType or isinstance(result, Coroutine):
                 return self._spawn(result, context)
-            ending = outcome.Value(result)
+            ending = Value(result)
         except BaseException as error:
             ending = _ending_of(error)
         self.queue.finish(self, ending)
-        del ending  # As in _drive().
+        del ending  # As in drive().
 
     def _spawn(self, coroutine: Coroutine[Any, Any, Any], context: Context) -> None:
         self.is_async = True
-        driver: Any = self._drive(coroutine)
+        driver: Any = drive(self, coroutine)
         try:
             task = self.queue.library.spawn(driver, context, _name_of(coroutine))
         except BaseException:  # From a task factory.
             driver.close()
             coroutine.close()
             raise
-        if self.stage is not Stage.RUNNING:  # It has ended in its first step.
+        if self.stage != _RUNNING:  # It has ended in its first step.
             return
-        self.task = task  # Or asyncio would let a task that nothing refers to be collected.
+        self._set_task(task)  # Or asyncio would let a task that nothing refers to be collected.
         if not driver.cr_suspended and isfuture(task):
             task.add_done_callback(functools.partial(self._end_if_unstarted, driver, coroutine))
 
     def _end_if_unstarted(self, driver: Any, coroutine: Any, task: Any) -> None:
         """A task that is cancelled before its first step never runs its coroutine."""
-        if self.task is task:
-            self.task = None
+        if self._task is task:
+            self._set_task(None)
             driver.close()
             coroutine.close()
             error = None if task.cancelled() else task.exception()
             self.queue.finish(self, None if error is None else outcome.Error(error))
 
-    async def _drive(self, coroutine: Coroutine[Any, Any, Any]) -> None:
-        ending: Ending = None
-        try:
-            with self.queue.library.open_scope() as self._scope:
-                # request_cancel() sets the flag before it posts interrupt(), so either
-                # this sees the flag or that sees the scope.
-                if self.stop_requested:
-                    self._scope.cancel()
-                ending = outcome.Value(await coroutine)
-        except BaseException as error:
-            ending = _ending_of(error, self.stop_requested or self._has_task_cancel)
+    def open_scope(self) -> anyio.CancelScope:
+        scope = self._scope = self.queue.library.open_scope()
+        # request_cancel() sets the flag before it posts interrupt(), so either
+        # this sees the flag or that sees the scope.
+        if self.stop_requested:
+            scope.cancel()
+        return scope
+
+    def ending_of(self, error: BaseException) -> Ending:
+        return _ending_of(error, self.stop_requested or self._has_task_cancel)
+
+    def end_task(self, ending: Ending) -> None:
         if self._has_task_cancel and self._scope is not None and self._scope.cancel_called:
             self._has_task_cancel = False
-        self._scope = self.task = None
+        self._scope = None
+        if self._task is not None:
+            self._set_task(None)
         self.queue.finish(self, ending)
-        del ending  # An error's traceback has this frame, and they would keep each other.
+
+    def _set_task(self, task: Any) -> None:
+        self._lock.acquire_on_read  # noqa: B018 (as in end())
+        try:
+            self._task = task
+        finally:
+            self._lock.release()
 
     def interrupt(self) -> None:
         if self._scope is not None:
             self._scope.cancel()
 
     def _cancel_task(self, message: tuple[Any, ...]) -> None:
-        if self.task is None or self.stop_requested:
+        if self._task is None or self.stop_requested:
             return
-        self.task.cancel(*message)
+        self._task.cancel(*message)
         if self._scope is not None:
             self._has_task_cancel = True
-            self._scope.deadline = self.task.get_loop().time() + self.queue.once_timeout
+            self._scope.deadline = self._task.get_loop().time() + self.queue.once_timeout
 
 
 class Pace(enum.Enum):
@@ -324,7 +354,8 @@ class TimedJob(Job):
 
     def log_end(self, ending: Ending) -> None:
         """For a periodic job that has raised. Its future is usually kept only to cancel it by."""
-        if self.future is None or is_waited_for(self.future):
+        future = self.future
+        if future is None or is_waited_for(future):
             return
         text = "%s: the periodic job %s %s, and will not run again"
         if isinstance(ending, outcome.Error):
@@ -350,6 +381,10 @@ class InternalCall(Runnable):
 
     def run(self) -> None:
         self.fn(*self.args)
+
+
+def _settle(future: Future[Any], job: Job) -> None:
+    settle(future, job.take_ending())
 
 
 def report_failure(job: Job) -> None:

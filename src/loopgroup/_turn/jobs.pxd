@@ -1,6 +1,7 @@
 cimport cython
 
 from .callbacks cimport Callbacks, Runnable, get_ident
+from .job cimport Job
 from .timers cimport Timers
 from .waker cimport Waker
 
@@ -9,7 +10,8 @@ cdef extern from "Python.h":
 
 cdef double inf
 cdef bint _IS_COMPILED
-cdef object _FORKED, _OPEN, _JOB, _AWAITED_JOB, _WAIT, _BYPASS, _QUEUED, _RUNNING, _ENDED
+cdef object _FORKED, _OPEN, _JOB, _AWAITED_JOB, _WAIT, _BYPASS
+cdef int _QUEUED, _RUNNING, _ENDED
 
 @cython.final
 cdef class JobQueue:
@@ -27,17 +29,20 @@ cdef class JobQueue:
     cdef set _unfinished  # Set once.
     cdef bint _is_held
 
-    cpdef _offer(self, job, when_full, admitted)
-    cdef _enqueue(self, job, bint takes_room)
+    cdef bint _is_open(self) except -1
+    cpdef _offer(self, Job job, when_full, admitted)
+    cdef _enqueue(self, Job job, bint takes_room)
     cdef _wake_if_runnable(self)
-    cdef _free_room(self, job)
+    cdef _free_room(self, Job job)
     cpdef bint is_empty(self) except -1
     cpdef bint is_runnable(self) except -1
     cdef Py_ssize_t begin_batch(self) except -1
+    @cython.locals(job=Job)
     cdef Runnable take(self)
     cdef Py_ssize_t count_tail(self) except -1
     cdef Runnable take_tail(self)
-    cdef _end(self, job, ending)
+    cpdef finish(self, Job job, ending)
+    cdef _end(self, Job job, ending)
     @cython.locals(caller=cython.ulong)
     cpdef bint is_current(self) except -1
     cpdef refuse_if_forked(self)

@@ -26,6 +26,7 @@ from .timers import Timers
 
 # Compiled, this name is a C function, which an import could not assign to.
 # ruff: noqa: F821 (mypy sees the declaration, and still catches undefined names)
+# ruff: noqa: B018 (what every job passes through avoids `with`, a Python call on 3.14)
 length_of: Callable[[OrderedDict[Any, Any]], int]
 get_ident: Callable[[], int]
 globals().update(length_of=len, get_ident=threading.get_ident)
@@ -101,14 +102,19 @@ class JobQueue:
         """False if it was rejected. `admitted` is woken once it no longer waits for room."""
         # Python runs signal handlers only between bytecodes. Compiled, and with no thread to
         # start or job to cancel, this runs none between its first change and its last.
-        if _IS_COMPILED and self.thread_id and self.lifecycle.phase is _OPEN:
+        if _IS_COMPILED and self._is_open():
             return self._offer(job, when_full, admitted)
         return _offer_whole(self, job, when_full, admitted)
 
+    def _is_open(self) -> bool:
+        """Whether it admits all work, and has its thread."""
+        return self.thread_id != 0 and self.lifecycle.phase is _OPEN
+
     def _offer(self, job: Job, when_full: WhenFull, admitted: Waiter | None) -> bool:
         kind = _AWAITED_JOB if when_full is _WAIT else _JOB
-        with self.lock:
-            runs = self.lifecycle.admit(kind) and not job.stop_requested
+        self.lock.acquire_on_read
+        try:
+            runs = (self._is_open() or self.lifecycle.admit(kind)) and not job.stop_requested
             if not runs:
                 pass
             elif when_full is _BYPASS or self.pending < self._max_pending:
@@ -120,6 +126,8 @@ class JobQueue:
                 self._line[job] = admitted
                 self._unfinished.add(job)
                 return True
+        finally:
+            self.lock.release()
         if admitted is not None:
             admitted.wake()
         if not runs:
@@ -129,7 +137,7 @@ class JobQueue:
     def offer_tail(self, job: Job) -> None:
         with self.lock:
             if self.lifecycle.admit(Kind.JOB):
-                job.stage = Stage.QUEUED
+                job.stage = _QUEUED
                 self._unfinished.add(job)
                 self._tail[job] = None
                 self._wake_if_runnable()
@@ -150,7 +158,7 @@ class JobQueue:
     def offer_callback(self, job: Job) -> None:
         with self.lock:
             self.lifecycle.admit(Kind.DONE_CALLBACK)
-            job.stage = Stage.RUNNING  # So that cancel_all() cannot withdraw it.
+            job.stage = _RUNNING  # So that cancel_all() cannot withdraw it.
             # Past the timeout it still runs, but a chain of them must not keep the loop open.
             job.stop_requested = self.lifecycle.has_timed_out
             if not job.stop_requested:
@@ -203,20 +211,20 @@ class JobQueue:
 
     def withdraw(self, job: Job) -> bool:
         with self.lock:
-            if job.stage is Stage.QUEUED:
+            if job.stage == _QUEUED:
                 self._queue.pop(job, None)
                 self._tail.pop(job, None)
                 self._free_room(job)
-            elif job.stage is Stage.IN_LINE:
+            elif job.stage == Stage.IN_LINE:
                 if admitted := self._line.pop(job):
                     admitted.wake()
-            elif isinstance(job, TimedJob) and job.stage is Stage.TIMED:
+            elif isinstance(job, TimedJob) and job.stage == Stage.TIMED:
                 self.timers.remove(job)
             else:
                 if isinstance(job, TimedJob):
                     job.repeats = False
                 return False
-            job.stage = Stage.ENDED
+            job.stage = _ENDED
             self.lifecycle.note_cancelled()
         self._end(job, None)
         return True
@@ -240,7 +248,7 @@ class JobQueue:
     def stop(self, jobs: list[Job]) -> None:
         # Withdraw them all first, or the end of a running job would let the next one start.
         for job in [job for job in jobs if not self.withdraw(job)]:
-            if job.stage is Stage.RUNNING:
+            if job.stage == _RUNNING:
                 self.call_on_loop(job.interrupt)
 
     def call_on_loop(self, fn: Callable[[], object]) -> None:
@@ -251,7 +259,7 @@ class JobQueue:
         with self.lock:
             waiting = self.timers.pop_due(inf)
             for job in waiting:
-                job.stage = Stage.ENDED
+                job.stage = _ENDED
             periodic = [job for job in self._unfinished if isinstance(job, TimedJob) and job.period]
         for job in waiting:
             self._end(job, None)
@@ -271,7 +279,7 @@ class JobQueue:
         """End even the running jobs, for a loop that will never take another turn."""
         self.cancel_all()
         for job in self.unfinished_jobs():
-            if job.stage is Stage.RUNNING:
+            if job.stage == _RUNNING:
                 self.finish(job, None)
 
     # ---- Running, on the loop's thread ----
@@ -284,21 +292,28 @@ class JobQueue:
 
     def begin_batch(self) -> int:
         """Queue the timed jobs that are due, and count what is queued so far."""
-        with self.lock:
+        self.lock.acquire_on_read
+        try:
             if self.timers.count():
                 for job in self.timers.pop_due(self._callbacks.now()):
                     self._enqueue(job, False)
             return len(self._queue)
+        finally:
+            self.lock.release()
 
     def take(self) -> Runnable | None:
-        with self.lock:
+        self.lock.acquire_on_read
+        try:
             if self._is_held or not self._queue:
                 return None
-            job = self._queue.popitem(last=False)[0]
-            if isinstance(job, Job):
+            first = self._queue.popitem(False)[0]
+            if isinstance(first, Job):
+                job = first
                 job.stage = _RUNNING
                 self._free_room(job)
-            return job
+            return first
+        finally:
+            self.lock.release()
 
     def count_tail(self) -> int:
         return len(self._tail)
@@ -308,13 +323,13 @@ class JobQueue:
             if self._is_held or not self._tail:
                 return None
             job = self._tail.popitem(last=False)[0]
-            job.stage = Stage.RUNNING
+            job.stage = _RUNNING
             return job
 
     def start_now(self, job: Job) -> None:
         """Run work that was accepted earlier, whatever the loop's phase."""
         with self.lock:
-            job.stage = Stage.RUNNING
+            job.stage = _RUNNING
             self._unfinished.add(job)
         job.run()
 
@@ -325,8 +340,9 @@ class JobQueue:
 
     def finish(self, job: Job, ending: Ending) -> None:
         failed = None
-        with self.lock:
-            if job.stage is _ENDED:
+        self.lock.acquire_on_read
+        try:
+            if job.stage == _ENDED:
                 return
             if isinstance(job, TimedJob) and job.period:
                 repeats = job.repeats and not job.stop_requested and self.lifecycle.repeats_timers()
@@ -340,6 +356,8 @@ class JobQueue:
             job.stage = _ENDED
             if job.stop_requested and job.is_async:
                 self.lifecycle.note_cancelled()
+        finally:
+            self.lock.release()
         if failed is not None:
             failed.log_end(ending)
         self._end(job, ending)
@@ -349,8 +367,11 @@ class JobQueue:
             ending = outcome.Error(self.lifecycle.closed_error())
         job.end(ending)
         # Only now, so that a closing group stays open for what the callbacks submit.
-        with self.lock:
+        self.lock.acquire_on_read
+        try:
             self._unfinished.discard(job)
+        finally:
+            self.lock.release()
         if self.on_idle:
             self._announce_if_idle()
 
