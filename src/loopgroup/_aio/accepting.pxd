@@ -9,4 +9,4 @@ cdef class ServerSocket:
     cdef list _ready  # Set once.
     cdef list _unguarded  # Loop thread only.
     @cython.locals(queued=Py_ssize_t)
-    cpdef _serve(self, sock, addresses)
+    cpdef _serve(self, sock, addresses, on_closed=*)

@@ -7,8 +7,10 @@ import socket
 import ssl
 from collections.abc import Callable
 from contextvars import Context, copy_context
+from functools import partial
 from typing import Protocol
 
+from .._compat.asyncio import attach_to_server
 from .._selectors.contract import Addresses
 from .._socket.connection import Connection
 from .._socket.listener import Listener
@@ -71,8 +73,21 @@ class ServerSocket:
     def _on_error(self, listener: Listener, error: OSError) -> None:
         self._meet_error()  # The stock code meets it again, reports it, and may pause.
 
-    def _serve(self, sock: socket.socket, addresses: Addresses) -> None:
-        queued, context = len(self._ready), copy_context()
+    def is_serving(self) -> bool:
+        return self._server.is_serving()
+
+    def adopt(
+        self, sock: socket.socket, addresses: Addresses, on_closed: Callable[[], None]
+    ) -> Connection | None:
+        """Serve what a service accepted. If this gives a connection, `on_closed` will follow."""
+        connection = self._serve(sock, addresses, on_closed)
+        self._unguarded.clear()  # If every task is cancelled, the service closes it.
+        return connection
+
+    def _serve(
+        self, sock: socket.socket, addresses: Addresses, on_closed: Callable[[], None] | None = None
+    ) -> Connection | None:
+        queued, context, joined = len(self._ready), copy_context(), None
         try:
             try:
                 protocol = context.run(self._factory)
@@ -82,9 +97,15 @@ class ServerSocket:
                 raise
             kind = SSLTransport if self._tls else SocketTransport
             transport = self._loop.make_transport(connection, protocol, context, kind)
-            transport.join(self._server)
+            if on_closed is None:
+                transport.join(self._server)
+            else:
+                detach = attach_to_server(self._server, transport)
+                transport.watch(partial(_call_both, detach, on_closed))
+            joined = connection
             if self._tls:
-                return self._shake_hands(transport, self._tls)
+                self._shake_hands(transport, self._tls)
+                return joined
             try:
                 transport.start()
             finally:
@@ -95,6 +116,7 @@ class ServerSocket:
         except BaseException as error:
             message = "Error on transport creation for incoming connection"
             self._server.get_loop().call_exception_handler({"message": message, "exception": error})
+        return joined
 
     def _shake_hands(self, transport: SocketTransport, tls: ssl.SSLContext) -> None:
         done = self._server.get_loop().create_future()
@@ -116,3 +138,10 @@ class ServerSocket:
         if self._unguarded:
             transports, self._unguarded = self._unguarded, []
             guard(transports, None)
+
+
+def _call_both(first: Callable[[], None], second: Callable[[], None]) -> None:
+    try:
+        first()
+    finally:
+        second()

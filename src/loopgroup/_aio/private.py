@@ -87,6 +87,7 @@ class AsyncioLoop(TransportLoop):
 
     def __init__(self, turn: Turn) -> None:
         self.turn = turn
+        self.placed_sockets = {}
         self.worker_pool = Pool(turn.now, default_limit())
         self.when_closed: list[Callable[[], None]] = []
         self._is_stop_pending = False

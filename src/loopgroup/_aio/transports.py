@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import socket
 import ssl
+from collections.abc import Callable
 from contextvars import Context, copy_context
 from functools import partial
 from typing import IO, Any
@@ -81,6 +82,8 @@ class TransportLoop(LoopBase):
     """The stock selector loop, with stream transports that sit on a connection."""
 
     turn: Turn
+    # Loop thread only. A service accepts for these, and is given any server that is made on one.
+    placed_sockets: dict[socket.socket, Callable[[ServerSocket], None]]
 
     def make_transport(
         self,
@@ -110,11 +113,15 @@ class TransportLoop(LoopBase):
         self, factory: Factory, sock: Any, tls: Any, server: Any, *args: Any, **options: Any
     ) -> None:
         server.__class__ = Server
-        if options or len(args) not in (3, 4) or self.get_debug() or not self.stock_accept_ready:
+        fd = sock.fileno()
+        take_over = next((fn for s, fn in self.placed_sockets.items() if s.fileno() == fd), None)
+        is_known = not options and len(args) in (3, 4) and self.stock_accept_ready
+        if not is_known or (self.get_debug() and take_over is None):
             return self.stock_start_accepting(factory, sock, tls, server, *args, **options)  # type: ignore[no-any-return]
         self.check_has_no_transport(sock)
         meet_error = partial(self.stock_accept_ready, factory, sock, tls, server, *args)
-        ServerSocket(self, factory, sock, tls, server, meet_error, *args).start()
+        accepting = ServerSocket(self, factory, sock, tls, server, meet_error, *args)
+        (take_over or ServerSocket.start)(accepting)
 
     def _open_transport(
         self,

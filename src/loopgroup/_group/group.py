@@ -19,6 +19,9 @@ from contextlib import AbstractAsyncContextManager
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar, TypeVarTuple, overload
 
+import anyio
+from anyio.abc import TaskStatus
+
 from .._bridge.future import Future
 from .._checks import require_count, require_function, require_plain_function, require_seconds
 from .._interrupts import protected
@@ -30,7 +33,11 @@ from .._loop.registration import Registrar
 from .._loop.rejection import reject
 from .._selectors.choice import SelectorOption, selector_opener
 from .._services.connecting import Connecting
+from .._services.library_server import OpenServer
+from .._services.listeners import listen_tcp
+from .._services.server import Server
 from .._services.serving import Serving
+from .._services.socket_options import SocketOption, checked
 from .._turn.clock import Clock, time_of
 from .._turn.executor import Submitter, raise_if_cancelled, submit_when_room, turn_of
 from .._turn.strategy import Select, wait_when_idle
@@ -40,6 +47,7 @@ from . import fan_out, per_loop
 from .choosers import round_robin, stable_hash
 from .lifetime import Lifetime
 from .pool import Pool, PoolOptions, open_pool
+from .serve_per_loop import PerLoopService
 from .sizing import default_loop_count
 from .task_group import TaskGroup
 
@@ -236,6 +244,39 @@ class EventLoopGroup(Submitter, Registrar, Serving, Connecting, concurrent.futur
         """
         require_function(factory, "factory")
         return per_loop.open_per_loop(self._loops, factory, self._options.shutdown_timeout)
+
+    async def serve_per_loop(
+        self,
+        open_server: OpenServer,
+        port: int = 0,
+        *,
+        host: str | None = "127.0.0.1",
+        backlog: int | None = None,
+        reuse_port: bool = False,
+        max_connections: int | None = None,
+        socket_options: Iterable[SocketOption] | None = None,
+        task_status: TaskStatus[Server] = anyio.TASK_STATUS_IGNORED,
+    ) -> None:
+        """Run another library's server on every loop, on one port, until cancelled or drained.
+
+        It binds as `serve_tcp` does, with the same options, and reports a `Server` through
+        `task_status` once every loop has entered its context. A drain stops accepting and leaves
+        each context. A failure on one loop ends them all, and is raised in an `ExceptionGroup`.
+
+        Args:
+            open_server: `open_server(sock)` is called on each loop with its own copy of each
+                listening socket. It returns an async context manager, or an awaitable that gives
+                one. If the library passes `sock` to `create_server`, connections are placed,
+                counted and limited as by `serve_tcp`. Otherwise it accepts by itself.
+        """
+        require_function(open_server, "open_server")
+        if backlog is not None:
+            require_count(backlog, "backlog", least=0)
+        options = checked(socket_options)
+        service = PerLoopService(self._loops, self._choose, max_connections, options)
+        await raise_if_cancelled()
+        socks = await listen_tcp(host, port, backlog, reuse_port, options)
+        await service.serve(open_server, socks, backlog, task_status.started)
 
     def open_pool(
         self,

@@ -51,13 +51,19 @@ class Acceptor:
     ) -> None:
         self._turn = turn
         self._listeners = [Listener(turn, sock, 1, on_accept, self._on_error) for sock in socks]
+        self._in_use: list[Listener] = []
         self._on_failure = on_failure
         self._pause: TimerHandle | None = None
         self._shortages = ShortageLog()
 
-    def start(self) -> None:
+    def accept_from(self, sock: socket.socket) -> None:
+        self._in_use += [listener for listener in self._listeners if listener.sock is sock]
+        self._stop()
+        self._start()
+
+    def _start(self) -> None:
         try:
-            for listener in self._listeners:
+            for listener in self._in_use:
                 listener.sock.setblocking(False)
                 listener.start(Context())
         except OSError as error:
@@ -99,4 +105,4 @@ class Acceptor:
             + remedy
         )
         self._stop()  # The listener stays readable, and would make the loop spin.
-        self._pause = self._turn.callbacks.call_later(_PAUSE, self.start, context=Context())
+        self._pause = self._turn.callbacks.call_later(_PAUSE, self._start, context=Context())

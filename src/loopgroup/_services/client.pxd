@@ -15,7 +15,7 @@ cdef Py_ssize_t _BACKLOG_LIMIT
 cdef class Site:
     cdef readonly Turn turn  # Set once.
     cdef Registry registry  # Set once.
-    cdef object thread, options, context, fail  # Set once.
+    cdef object thread, options, library, context, fail  # Set once.
     cdef bint has_preamble
     cdef bint is_here(self) except -1
     @cython.locals(jobs=JobQueue)

@@ -49,6 +49,7 @@ class Site:
         self.turn = turn_of(loop)
         self.thread = thread_of(loop)
         self.options = options
+        self.library = options.library
         self.has_preamble = options.proxy_protocol or isinstance(options.tls, Certificates)
         self.context = context
         self.registry = registry
@@ -70,6 +71,8 @@ class Site:
 
     def open(self, sock: socket.socket, addresses: Addresses) -> None:
         """On the loop. The connection has its place in the registry."""
+        if self.library is not None:
+            return self.library.open(sock, addresses)
         try:
             sockets.claim(sock)
             connection = Connection(self.turn, sock, addresses)

@@ -3,15 +3,28 @@
 from __future__ import annotations
 
 import asyncio
+import socket
 import ssl
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from .._channel.channel import Channel, Initializer
 from .._checks import require_count, require_function, require_plain_function, require_seconds
+from .._selectors.contract import Addresses
 from .server_names import Certificates, require_server_context
 from .socket_options import SocketOption
+
+
+class Library(Protocol):
+    """Another library's servers, which have copies of the listeners and serve the connections."""
+
+    def open(self, sock: socket.socket, addresses: Addresses) -> None:
+        """On the chosen loop. The connection has its place in the registry."""
+
+    def before_last_accept(self) -> None: ...
+
+    def after_last_accept(self) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +35,7 @@ class ServeOptions:
     initializer: Initializer | None = None
     messages: bool = False
     protocol_factory: Callable[[], asyncio.BaseProtocol] | None = None
+    library: Library | None = None
     tls: ssl.SSLContext | Certificates | None = None
     proxy_protocol: bool = False
     handshake_timeout: float = 10.0
@@ -36,7 +50,7 @@ class ServeOptions:
             if getattr(self, name) is not None:
                 require_plain_function(getattr(self, name), name)
         uses_channel = self.handler is not None or self.initializer is not None
-        if uses_channel == (self.protocol_factory is not None):
+        if self.library is None and uses_channel == (self.protocol_factory is not None):
             raise ValueError("pass a handler, an initializer or both; or else a protocol_factory")
         if self.messages and self.handler is None:
             raise ValueError("messages=True chooses what the handler gets: pass a handler")

@@ -68,12 +68,14 @@ class Service:
             turn_of(accepting_loop), listeners, self._placement.admit, self.fail
         )
         self._listeners = listeners
+        self._library = options.library
         self._end = Promise()
         self.ended = self._end.future
         self._lock = Lock()
         # Any thread, holding _lock.
         self._errors: list[BaseException] = []
         self._listening = _Listening.OPEN
+        self._in_use: set[socket.socket] = set()
 
     @protected
     async def serve(self, on_started: Callable[[], object]) -> None:
@@ -87,15 +89,16 @@ class Service:
                         return self.fail(thread.jobs.lifecycle.closed_error())
                 self.begin_draining()
 
-            jobs = turn_of(self._accepting_loop).jobs
-            jobs.admit()
+            turn_of(self._accepting_loop).jobs.admit()
             for thread in threads:
                 thread.when_closing(on_loop_closing)
                 stack.callback(thread.forget_listener, on_loop_closing)
             with self._lock:
                 if self._listening is _Listening.OPEN:
                     self._start_standby()
-                    jobs.post(self._acceptor.start)
+            if self._library is None:  # A library may do its own accepting.
+                for listener in self._listeners:
+                    self.accept_from(listener)
             ended = Waiter()
             self.ended.add_done_callback(ended.wake)
             try:
@@ -104,12 +107,20 @@ class Service:
                 self.fail(error)
             await wait_for(_Serving(self), ended)
 
+    @protected
+    def accept_from(self, listener: socket.socket) -> None:
+        """Only once serve() has begun."""
+        with self._lock:
+            if self._listening is _Listening.OPEN and listener not in self._in_use:
+                self._in_use.add(listener)
+                if self._placement.standby is not None:
+                    self._placement.standby.accept_from(listener)
+                turn_of(self._accepting_loop).jobs.post(self._acceptor.accept_from, listener)
+
     def _start_standby(self) -> None:
         if len({*self._loops, self._accepting_loop}) == 1:
             return
-        for listener in self._listeners:
-            listener.setblocking(False)
-        standby = Standby(self._placement, self._listeners, self._accepting_loop, self._loops)
+        standby = Standby(self._placement, self._accepting_loop, self._loops)
         try:
             standby.start()
         except (OSError, RuntimeError) as error:
@@ -168,6 +179,8 @@ class Service:
     def _close_listeners_on_loop(self) -> None:
         try:
             self._stop_standby()
+            if self._library is not None:
+                self._library.before_last_accept()
             self._acceptor.close()
         finally:
             self._note_listeners_closed()
@@ -177,6 +190,8 @@ class Service:
             self._placement.standby.stop()
 
     def _note_listeners_closed(self) -> None:
+        if self._library is not None:
+            self._library.after_last_accept()
         with self._lock:
             self._listening = _Listening.CLOSED
         self._end_if_done()

@@ -35,15 +35,9 @@ class Standby:
     While connections come, it looks at the loops' counters now and then. Otherwise it sleeps.
     """
 
-    def __init__(
-        self,
-        owner: Owner,
-        listeners: list[socket.socket],
-        accepting_loop: EventLoop,
-        loops: Sequence[EventLoop],
-    ) -> None:
+    def __init__(self, owner: Owner, accepting_loop: EventLoop, loops: Sequence[EventLoop]) -> None:
         self._owner = owner
-        self._listeners = {listener.fileno(): listener for listener in listeners}
+        self._listeners: dict[int, socket.socket] = {}  # Replaced whole, under the service's lock.
         self._accepting_loop = accepting_loop
         self._loops = {*loops, accepting_loop}
         self._thread = threading.Thread(target=self._run, name="loopgroup-standby", daemon=True)
@@ -60,6 +54,11 @@ class Standby:
             self._waker.setblocking(False)
             Context().run(self._thread.start)
             rollback.pop_all()
+
+    def accept_from(self, listener: socket.socket) -> None:
+        listener.setblocking(False)
+        self._listeners = {**self._listeners, listener.fileno(): listener}
+        self._wake()
 
     def refuse_more(self) -> None:
         self._stop.set()
