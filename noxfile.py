@@ -283,7 +283,7 @@ def bench(session):
     free = Path(session.create_tmp(), "free-threaded")
     interpreter = shutil.which("python3.14t") or session.error("put python3.14t on the PATH")
     session.run(interpreter, "-m", "venv", "--clear", free, external=True)
-    peers = [*requirements("peers"), "multiloop", "tonio", ANYIOS[-1]]
+    peers = [*requirements("peers"), "aiohttp", "multiloop", "tonio", ANYIOS[-1]]
     session.run(free / "bin/pip", "install", "-q", ".", *peers, external=True)
     free_threaded = f"--free-threaded={free / 'bin/python'}"
     session.run("python", "-m", "benchmarks", free_threaded, *session.posargs)

@@ -1,14 +1,16 @@
 """Other projects' code, unchanged, on one asyncio loop.
 
-`aiohttp LOOP --port N` serves until it is killed. `websockets LOOP` and `redis LOOP URL` answer as
-common.answer().
+`aiohttp LOOP --port N` serves until it is killed, and so does `aiohttp-per-loop COUNT --port N`, on
+a group. `websockets LOOP` and `redis LOOP URL` answer as common.answer().
 """
 
 import argparse
 import asyncio
+import contextlib
+import os
 import time
 
-from common import answer, loop_factory
+from common import answer, loop_factory, spin
 
 CONNECTIONS = 64
 MESSAGE = "x" * 1024
@@ -24,6 +26,31 @@ def serve_aiohttp(runner, options):
     app.router.add_get("/", hello)
     site = {"host": "127.0.0.1", "port": options.port, "access_log": None, "print": None}
     web.run_app(app, loop=runner.get_loop(), **site)
+
+
+async def serve_aiohttp_per_loop(loops, port):
+    from aiohttp import web
+
+    import loopgroup
+
+    steps = int(os.environ["SPIN_STEPS"])
+
+    async def hello(request):
+        spin(steps)
+        return web.json_response({"hello": "world"})
+
+    @contextlib.asynccontextmanager
+    async def open_server(sock):
+        app = web.Application()
+        app.router.add_get("/", hello)
+        runner = web.AppRunner(app, access_log=None)
+        await runner.setup()
+        await web.SockSite(runner, sock).start()
+        yield
+        await runner.cleanup()
+
+    async with loopgroup.EventLoopGroup(loops) as group:
+        await group.serve_per_loop(open_server, port)
 
 
 async def round_trips(calls, seconds):
@@ -77,11 +104,13 @@ def get_from_redis(runner, options):
 def main():
     works = {"aiohttp": serve_aiohttp, "websockets": echo_websockets, "redis": get_from_redis}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", choices=works)
+    parser.add_argument("work", choices=[*works, "aiohttp-per-loop"])
     parser.add_argument("loop")
     parser.add_argument("url", nargs="?")
     parser.add_argument("--port", type=int)
     options, _ = parser.parse_known_args()  # Every HTTP case is also given uvicorn's log flags.
+    if options.work == "aiohttp-per-loop":
+        return asyncio.run(serve_aiohttp_per_loop(int(options.loop), options.port))
     with asyncio.Runner(loop_factory=loop_factory(options.loop)) as runner:
         works[options.work](runner, options)
 

@@ -198,6 +198,8 @@ def libraries_rows():
 def aiohttp_rows():
     yield "aiohttp-zuvloop", "aiohttp, a small JSON reply", "loopgroup", *only("zuvloop")
     yield "aiohttp-uvloop", "The same", "loopgroup", *only("uvloop")
+    work = "aiohttp by `serve_per_loop`, burning 0.5 ms, two loops, 3.14t"
+    yield "aiohttp-per-loop", work, "burn 2", *only("one loop", "burn 1")
 
 
 def broadcast_rows():

@@ -180,12 +180,12 @@ def libraries(bench):
 
 
 def aiohttp(bench):
-    is_right = b'{"hello": "world"}'.__eq__
-    return {
-        loop: partial(bench.http, "libraries", "aiohttp", loop, is_right=is_right)
-        for loop in LIBRARY_LOOPS
-        if bench.has_wrk
-    }
+    if not bench.has_wrk:
+        return {}
+    serve = partial(bench.http, "libraries", is_right=b'{"hello": "world"}'.__eq__)
+    burn = partial(serve, "aiohttp-per-loop", python="free", burn_us=500)
+    cases = {loop: partial(serve, "aiohttp", loop) for loop in LIBRARY_LOOPS}
+    return cases | {f"burn {loops}": partial(burn, loops) for loops in (1, 2)}
 
 
 def broadcast(bench):
