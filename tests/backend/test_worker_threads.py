@@ -198,6 +198,7 @@ async def test_a_programs_own_default_executor_is_used(aio):
         assert (await to_thread.run_sync(threading.current_thread)).name != "mine_0"
 
 
+@needs_our_backend  # From 4.17, anyio's own has idle threads from earlier tests.
 @both_ways
 async def test_a_call_whose_thread_cannot_start_fails_and_is_never_made(
     in_thread, gate, monkeypatch
@@ -474,6 +475,7 @@ def test_idle_threads_do_not_keep_a_forgotten_loop(in_thread):
         block_until(lambda: gc.collect() >= 0 and not thread.is_alive())
 
 
+@needs_our_backend  # From 4.17, anyio's own counts real seconds.
 async def test_a_call_ends_the_other_threads_that_were_idle_for_ten_seconds(make_group):
     clock, barrier = ManualClock(), threading.Barrier(3, timeout=BACKSTOP)
 
