@@ -1,6 +1,9 @@
 cimport cython
 
-cdef object get_ident, getsignal, set_handler
+cdef extern from "pythread.h":
+    unsigned long get_ident "PyThread_get_thread_ident"()
+
+cdef object getsignal, set_handler
 cdef tuple _SIGNALS
 
 cdef class _MainThread:
@@ -13,7 +16,6 @@ cdef _MainThread _main
 cdef class _StandIn:
     cdef object handler  # Main thread only.
 
-@cython.locals(caller=cython.ulong)
 cpdef bint on_main_thread() except -1
 cdef _begin()
 cdef _end()

@@ -19,7 +19,6 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from threading import get_ident
 from types import FrameType
 from typing import Any, TypeAlias, TypeVar, TypeVarTuple, cast
 
@@ -31,6 +30,11 @@ T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 F = TypeVar("F", bound=Callable[..., Any])
 Handler: TypeAlias = Callable[[int, FrameType | None], object]
+
+# Compiled, this name is a C function, which an import could not assign to.
+# ruff: noqa: F821 (mypy sees the declaration, and still catches undefined names)
+get_ident: Callable[[], int]
+globals()["get_ident"] = threading.get_ident
 
 _SIGNALS = tuple(sorted(map(int, signal.valid_signals())))
 _NO_SIGNAL = 0
@@ -112,8 +116,7 @@ def longest_wait() -> float:
 
 
 def on_main_thread() -> bool:
-    caller = get_ident()
-    return caller == _main.ident
+    return get_ident() == _main.ident
 
 
 def _begin() -> None:

@@ -176,6 +176,32 @@ async def test_executors(aio, group):
     assert await aio.run_in_executor(group, loopgroup.current_group) is group
 
 
+@pytest.mark.parametrize("debug", [False, True])
+def test_methods_that_were_looked_up_early_follow_the_loops_state(debug):
+    aio, made = loopgroup.new_event_loop(), []
+    aio.set_debug(debug)
+    create_task, is_running = aio.create_task, aio.is_running
+
+    async def ask():
+        return is_running(), asyncio.current_task().get_name()
+
+    def factory(loop, coro, **options):
+        made.append(asyncio.Task(coro, loop=loop, **options))
+        return made[-1]
+
+    with contextlib.closing(aio):
+        assert not is_running()
+        assert aio.run_until_complete(create_task(ask(), name="a")) == (True, "a")
+        assert not is_running()
+        aio.set_task_factory(factory)
+        aio.run_until_complete(task := create_task(ask()))
+        aio.set_task_factory(None)
+        aio.run_until_complete(create_task(ask()))
+        assert made == [task]
+    with contextlib.closing(ask()) as late, pytest.raises(RuntimeError, match="closed"):
+        create_task(late)
+
+
 async def test_task_factories(aio):
     class Special(asyncio.Task):
         pass

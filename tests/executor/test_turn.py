@@ -204,6 +204,46 @@ def test_a_job_that_resubmits_itself_starves_neither_sockets_nor_timers(loop):
     assert next(runs) > 1
 
 
+async def pass_items_until(condition):
+    send, receive = loopgroup.create_memory_object_stream(1)
+    with send, receive:
+        while not condition():
+            await send.send(None)
+            await receive.receive()
+
+
+def test_a_lone_task_that_passes_items_does_not_starve_sockets(loop):
+    stop = threading.Event()
+    with echo_peer(loop) as peer:
+        passing = loop.submit(pass_items_until, stop.is_set)
+        try:
+            assert all(round_trip(peer) for _ in range(3))
+        finally:
+            stop.set()
+        passing.result(BACKSTOP)
+
+
+@pytest.mark.parametrize("has_company", [False, True])
+def test_a_plain_yield_sees_io_at_once_although_items_are_being_passed(loop, has_company):
+    async def main():
+        aio, (ours, theirs), heard = asyncio.get_running_loop(), socket.socketpair(), []
+        aio.add_reader(ours, lambda: heard.append(ours.recv(1)))
+        company = aio.create_task(pass_items_until(lambda: not has_company or len(heard) == 200))
+        with ours, theirs:
+            try:
+                for count in range(1, 201):
+                    await pass_items_until([True, False].pop)
+                    theirs.send(b"x")
+                    await asyncio.sleep(0)  # This turn polls, and the reader runs after this task.
+                    await asyncio.sleep(0)
+                    assert len(heard) == count
+            finally:
+                aio.remove_reader(ours)
+                company.cancel()
+
+    loop.submit(main).result(BACKSTOP)
+
+
 def test_a_busy_loop_is_not_woken_and_a_sleeping_one_once(make_group):
     asleep, resume = threading.Event(), threading.Event()
 

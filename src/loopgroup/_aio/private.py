@@ -28,10 +28,12 @@ from .._turn.poller import Poller
 from .._turn.sharing_notes import explain_sharing
 from .._turn.turn import Turn
 from .pool import Pool
+from .shortcuts import Shortcuts
 from .transports import TransportLoop
 from .workers import DefaultExecutor, default_limit, work_for
 
 _SCHEDULING = ("call_soon", "call_soon_threadsafe", "call_later", "call_at")
+_SHORTCUTS = ("create_future", "create_task", "is_running")
 _WATCHERS = {READ: "reader", WRITE: "writer"}
 _stock_logger = logging.getLogger("asyncio")
 
@@ -92,6 +94,7 @@ class AsyncioLoop(TransportLoop):
         self.when_closed: list[Callable[[], None]] = []
         self._is_stop_pending = False
         self._last_stock_handle: asyncio.Handle | None = None  # To name a slow step by.
+        self._shortcuts = Shortcuts(self, turn)
         self.time = turn.now
         turn.jobs.report = self.call_exception_handler
         turn.debug_runner = self._run_timed
@@ -122,6 +125,7 @@ class AsyncioLoop(TransportLoop):
             self.worker_pool.set_loop_running(True)
             super().run_forever()
         finally:
+            self.turn.is_running = False
             self.turn.callbacks.thread_id = 0
             self._is_stop_pending = False
             self.worker_pool.set_loop_running(False)
@@ -135,6 +139,7 @@ class AsyncioLoop(TransportLoop):
     def close(self) -> None:
         if not self.is_closed():
             super().close()
+            self._shortcuts.makes_tasks = False
             self.turn.send_flushed()
             self.turn.close()
             self.worker_pool.keep_workers(False)
@@ -144,6 +149,7 @@ class AsyncioLoop(TransportLoop):
     def disown(self) -> None:
         """In a forked child. The epoll set is shared, so closing would cut the parent off."""
         self.mark_closed()
+        self._shortcuts.makes_tasks = False
 
     def _require_open(self) -> None:
         if self.is_closed():
@@ -165,11 +171,16 @@ class AsyncioLoop(TransportLoop):
         self.turn.callbacks.is_strict = enabled
         # Bound to the instance, the turn's own methods are reached with no frame between.
         # Debug mode falls back to the class: stock checks, handles and tracebacks.
-        for name in _SCHEDULING:
-            if enabled:
-                self.__dict__.pop(name, None)
-            else:
-                setattr(self, name, getattr(self.turn.callbacks, name))
+        for owner, names in (self.turn.callbacks, _SCHEDULING), (self._shortcuts, _SHORTCUTS):
+            for name in names:
+                if enabled:
+                    self.__dict__.pop(name, None)
+                else:
+                    setattr(self, name, getattr(owner, name))
+
+    def set_task_factory(self, factory: Any) -> None:
+        super().set_task_factory(factory)
+        self._shortcuts.makes_tasks = factory is None and not self.is_closed()
 
     def call_soon(
         self, callback: Any, *args: Any, context: Context | None = None

@@ -1,5 +1,7 @@
 cimport cython
 
+from .._interrupts cimport get_ident
+
 cdef object Future, running_loop, trio, _YIELD_TO_ASYNCIO
 
 cdef class Waiter
@@ -10,7 +12,7 @@ cdef class Host:
     cdef dict waits  # Set once.
     cdef list _due  # Holding _mutex.
     cdef unsigned long thread_id
-    cdef bint is_trio, _is_told
+    cdef bint is_trio, may_skip_poll, _is_told
     cdef cython.pymutex _mutex
     @cython.locals(due=list, is_told=bint)
     cdef post(self, waiter)
@@ -32,6 +34,8 @@ cdef class _YieldToAsyncio:
 cpdef bint is_trio_task() except -1
 
 cpdef checkpoint()
+@cython.locals(host=Host)
+cpdef checkpoint_in_memory()
 cpdef checkpoint_under(bint is_trio)
 
 cdef class Waiter:

@@ -9,7 +9,6 @@ from asyncio import Future, InvalidStateError, get_running_loop
 from asyncio import current_task as current_asyncio_task
 from collections.abc import Awaitable, Callable
 from contextvars import Context
-from threading import get_ident
 from typing import Any
 
 from sniffio import thread_local as running_library
@@ -21,13 +20,21 @@ from .._interrupts import interruptibly, longest_wait
 from .._locks import Lock, is_interpreted
 from .closed_loops import Waits, waits_on
 
+# Compiled, this name is a C function, which an import could not assign to.
+# ruff: noqa: F821 (mypy sees the declaration, and still catches undefined names)
+get_ident: Callable[[], int]
+globals()["get_ident"] = threading.get_ident
+
 _IS_INTERPRETED = is_interpreted(lambda: None)
 
 
 class Host:
     """One trio run or asyncio loop, as other threads reach it."""
 
-    __slots__ = ("_due", "_is_told", "_mutex", "is_trio", "thread_id", "token", "waits")
+    __slots__ = (
+        *("_due", "_is_told", "_mutex", "is_trio", "may_skip_poll", "thread_id", "token"),
+        "waits",
+    )
 
     _mutex: Lock
 
@@ -39,6 +46,7 @@ class Host:
         self.is_trio = is_trio
         self.thread_id = get_ident()
         self.waits: Waits | None = None  # Set once, by the host's thread.
+        self.may_skip_poll = False  # The host's thread only. See checkpoint_in_memory().
         # Any thread, holding _mutex.
         self._due: list[Waiter] = []
         # Each post writes to the socket that also carries the host's signals, so everything
@@ -162,6 +170,15 @@ def is_trio_task() -> bool:
 def checkpoint() -> Awaitable[None]:
     """What anyio.lowlevel.checkpoint() does, without its backend lookup."""
     return checkpoint_under(is_trio_task())
+
+
+def checkpoint_in_memory() -> Awaitable[None]:
+    """For a call that uses no socket. If no other task is ready, a recent poll will do."""
+    host: Host | None = getattr(running_loop(), "loopgroup_host", None)
+    if host is None:
+        return checkpoint_under(in_trio())
+    host.may_skip_poll = True
+    return _YIELD_TO_ASYNCIO
 
 
 def checkpoint_under(is_trio: bool) -> Awaitable[None]:

@@ -10,7 +10,7 @@ from anyio import ClosedResourceError, EndOfStream, WouldBlock
 from anyio.abc import ObjectReceiveStream
 
 from .._bridge.parking_lot import ParkingLot
-from .._bridge.waiter import Waiter, checkpoint, wake_all
+from .._bridge.waiter import Waiter, checkpoint_in_memory, wake_all
 from .._checks import require_count
 from .._errors import SlowSubscriberError
 from .._interrupts import protected
@@ -135,7 +135,7 @@ class Subscription(ObjectReceiveStream[T]):
     @protected
     async def receive(self) -> T:
         """Wait for an item. If this is cancelled, the item is left for the next call."""
-        await checkpoint()
+        await checkpoint_in_memory()
         while isinstance(taken := self._take(may_wait=True), Waiter):
             try:
                 await taken.wait()

@@ -2,9 +2,7 @@ cimport cython
 
 from .._bridge.parking_lot cimport ParkingLot
 from .._bridge.waiter cimport Waiter
-from .._interrupts cimport on_main_thread
-
-cdef object get_ident
+from .._interrupts cimport get_ident, on_main_thread
 
 @cython.final
 cdef class End:
@@ -20,7 +18,7 @@ cdef class Request(Waiter):
 @cython.final
 cdef class Buffer:
     cdef object _items, _lock, _max_size  # Set once.
-    cdef Py_ssize_t _open_receivers, _open_senders, _reserved, _changes
+    cdef Py_ssize_t _open_receivers, _open_senders, _reserved, _changes, _room
     cdef ParkingLot _receivers, _senders  # Set once.
     cpdef End open_end(self, bint sends, End original)
     @cython.locals(line=ParkingLot, request=Request)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
+import threading
 from collections import deque
-from threading import get_ident
+from collections.abc import Callable
 from typing import Any
 
 from anyio import BrokenResourceError, ClosedResourceError, EndOfStream, WouldBlock
@@ -13,6 +15,13 @@ from .._bridge.parking_lot import ParkingLot
 from .._bridge.waiter import Waiter
 from .._interrupts import on_main_thread, protected
 from .._locks import Lock
+
+# ruff: noqa: B018 (what every item passes through avoids `with`, a Python call on 3.14)
+
+# Compiled, this name is a C function, which an import could not assign to.
+# ruff: noqa: F821 (mypy sees the declaration, and still catches undefined names)
+get_ident: Callable[[], int]
+globals()["get_ident"] = threading.get_ident
 
 
 class End:
@@ -53,11 +62,13 @@ class Buffer:
         "_open_senders",
         "_receivers",
         "_reserved",
+        "_room",
         "_senders",
     )
 
     def __init__(self, max_size: float) -> None:
         self._max_size = max_size
+        self._room = min(max_size, sys.maxsize)  # The same, as a C number.
         self._lock = Lock()
         # Any thread, holding _lock.
         self._items: deque[Any] = deque()
@@ -111,7 +122,8 @@ class Buffer:
 
     def put(self, end: End, item: Any, task_thread: int) -> Request | None:
         """Return a request to wait on if there is no room. Only a task can wait."""
-        with self._lock:
+        self._lock.acquire_on_read
+        try:
             changes = self._changes = self._changes + 1
             if end.is_closed:
                 raise ClosedResourceError
@@ -120,9 +132,11 @@ class Buffer:
             receiver = _serve_first(self._receivers)
             if receiver is not None:
                 self._reserved += 1
-            elif len(self._items) - self._reserved >= self._max_size:
+            elif len(self._items) - self._reserved >= self._room:
                 return self._enter(end, item, task_thread, changes)
             self._items.append(item)
+        finally:
+            self._lock.release()
         if receiver is not None:
             receiver.wake_from(task_thread)
         return None
@@ -130,11 +144,12 @@ class Buffer:
     def get(self, end: End, task_thread: int) -> Any:
         """Return an item, or a request to wait on."""
         sender = None
-        with self._lock:
+        self._lock.acquire_on_read
+        try:
             changes = self._changes = self._changes + 1
             if end.is_closed:
                 raise ClosedResourceError
-            if len(self._items) - self._reserved <= self._max_size:
+            if len(self._items) - self._reserved <= self._room:
                 sender = _serve_first(self._senders)
             if sender is not None:
                 self._items.append(sender.item)
@@ -143,6 +158,8 @@ class Buffer:
                     raise EndOfStream
                 return self._enter(end, None, task_thread, changes)
             item = self._items.popleft()
+        finally:
+            self._lock.release()
         if sender is not None:
             sender.wake_from(task_thread)
         return item
@@ -159,7 +176,8 @@ class Buffer:
         self._pass_on(request)
 
     def _leave(self, request: Request) -> bool:
-        with self._lock:
+        self._lock.acquire_on_read
+        try:
             request.end.waiting -= 1
             if not request.is_served:
                 self._line_of(request.end).leave(request)
@@ -168,6 +186,8 @@ class Buffer:
                 request.item = self._items.popleft()
                 self._end_if_spent(0)
             return request.is_served
+        finally:
+            self._lock.release()
 
     def _pass_on(self, request: Request) -> None:
         """Like _leave(), but an item that was reserved passes to the next receiver."""
@@ -198,7 +218,8 @@ class Buffer:
     def _enter(self, end: End, item: Any, task_thread: int, changes: int) -> Request:
         if not task_thread:
             raise WouldBlock
-        request = Request()
+        request = Request.__new__(Request)
+        request.prepare(None)
         request.end = end
         request.item = item
         request.is_served = False

@@ -11,7 +11,7 @@ from anyio.abc import ObjectReceiveStream, ObjectSendStream
 from anyio.streams.memory import MemoryObjectStreamStatistics
 
 from .._bridge.cancellation import arm_again, cancel_requests, interruptions, one_time_part
-from .._bridge.waiter import checkpoint, running_task
+from .._bridge.waiter import checkpoint_in_memory, running_task
 from .._interrupts import protected
 from .buffer import Buffer, End, Request
 
@@ -74,7 +74,7 @@ class MemoryObjectSendStream(_Stream, ObjectSendStream[T_contra]):
     @protected
     async def send(self, item: T_contra) -> None:
         """Wait for room. The item was sent if this returns, and not if it is cancelled."""
-        await checkpoint()
+        await checkpoint_in_memory()
         while (request := self._buffer.send(self._end, item)) is not None:
             requests = cancel_requests()
             try:
@@ -102,7 +102,7 @@ class MemoryObjectReceiveStream(_Stream, ObjectReceiveStream[T_co]):
     @protected
     async def receive(self) -> T_co:
         """Wait for an item. If this is cancelled, the item is left for the next call."""
-        await checkpoint()
+        await checkpoint_in_memory()
         item: T_co
         while type(item := self._buffer.receive(self._end)) is Request:
             request: Request = item

@@ -11,7 +11,7 @@ from .timers cimport Timers
 from .waker cimport Waker
 
 cdef object InternalCall
-cdef double SEND_DELAY, LONGEST_SLEEP, FOREVER
+cdef double SEND_DELAY, LONGEST_SLEEP, FOREVER, RECENT
 cdef int JOBS_PER_LOOK, TURNS_PER_CALL, TURNS_TO_REPLY
 
 @cython.final
@@ -28,14 +28,14 @@ cdef class Turn:
     cdef public object select_strategy, on_connection_gone, current_channel  # Loop thread only.
     cdef public Host host  # Loop thread only.
     cdef public list when_idle  # Loop thread only.
-    cdef public bint survives_exit, stopping
+    cdef public bint survives_exit, stopping, is_running
     cdef readonly bint selecting, is_in_job
     cdef readonly long long turns, steps
     cdef readonly double busy_seconds
     cdef bint _manual_time, _expects_reply
     cdef long long _io_ratio, _rebuild_threshold, _empty_selects, _select_failures
     cdef long long _turns_since_poll
-    cdef double _max_sleep, _counted_until, _waited
+    cdef double _max_sleep, _counted_until, _waited, _polled_at
 
     @cython.locals(_=int)
     cpdef run_some(self)
@@ -50,6 +50,8 @@ cdef class Turn:
     cdef double _select(self) except? -1
     cpdef expect_reply(self)
     cdef bint _can_skip_poll(self) except -1
+    @cython.locals(now=double)
+    cdef bint _has_recent_poll(self) except -1
     @cython.locals(
         deadline=double, timeout=double, remaining=double, has_work=bint, timers=Timers,
         armed=cython.longlong, live=Py_ssize_t,

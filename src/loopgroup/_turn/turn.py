@@ -28,6 +28,7 @@ globals().update(monotonic=_clock.monotonic, drop_front=_lists.drop_front)
 JOBS_PER_LOOK = 64
 TURNS_PER_CALL = 16
 TURNS_TO_REPLY = 2  # One to receive, and one for the checkpoint of a send.
+RECENT = 50e-6  # Seconds for which a poll will do for a task that only moves items in memory.
 # A selector that still fails after this many rebuilds in a row will not get better.
 MAX_SELECT_FAILURES = 8
 LONGEST_SLEEP = 86400.0
@@ -86,6 +87,7 @@ class Turn:
         self._empty_selects = 0
         self._select_failures = 0
         self._turns_since_poll = 0
+        self._polled_at = 0.0  # The last time that _has_recent_poll() asked for one.
         self._expects_reply = False
         self._counted_until = monotonic()  # In busy_seconds.
         self._waited = 0.0  # Since then.
@@ -93,6 +95,7 @@ class Turn:
         # Written by the loop thread, read by any.
         self.turns = 0
         self.steps = 0
+        self.is_running = False  # From a run's first turn.
         self.selecting = True
         self.busy_seconds = 0.0
 
@@ -110,6 +113,7 @@ class Turn:
 
         Python runs signal handlers between calls, so only the first turn may sleep.
         """
+        self.is_running = True
         try:
             for _ in range(TURNS_PER_CALL):
                 self.run_once()
@@ -123,6 +127,8 @@ class Turn:
         callbacks = self.callbacks
         self.turns += 1
         self._waited += self._select()
+        if self.host is not None:
+            self.host.may_skip_poll = False
         if callbacks.timers.live or not self.deadlines.is_empty():
             now = self.read_clock()
             self.deadlines.pop_due(now, callbacks.ready)
@@ -198,9 +204,21 @@ class Turn:
         """Otherwise every turn polls, so that I/O is seen as soon as on the stock loop."""
         if self.poller.flushed:
             return False
-        return not self.poller.watches or (
-            self._expects_reply and self._turns_since_poll < TURNS_TO_REPLY
-        )
+        if not self.poller.watches:
+            return True
+        if self._expects_reply and self._turns_since_poll < TURNS_TO_REPLY:
+            return True
+        return self.host is not None and self.host.may_skip_poll and self._has_recent_poll()
+
+    def _has_recent_poll(self) -> bool:
+        """For a lone task only. Another may have yielded in order to see I/O."""
+        if len(self.callbacks.ready) != 1:
+            return False
+        now = monotonic()
+        if now - self._polled_at < RECENT:
+            return True
+        self._polled_at = now
+        return False
 
     def _prepare_to_sleep(self) -> float:
         """Return for how long. Unless that is 0, the waker has been told."""
@@ -282,6 +300,8 @@ class Turn:
         ready = self.callbacks.ready
         if not ready:
             return
+        if len(ready) == 1:  # It needs no copy.
+            return self.run_step(ready.pop(0))
         # What these callbacks queue waits a turn, so it cannot starve the sockets.
         batch = ready[:]
         drop_front(ready, len(batch))
