@@ -169,12 +169,14 @@ class ProtocolAdapter(Receiver):
     def on_closed(self, error: BaseException | None) -> None:
         try:
             if self._is_connected:
-                self.context.run(self._tell_of_loss, error)
+                call_with_in(self.context, self._tell_of_loss, error)  # noqa: F821
         except Exception as failure:
             if self.on_error is None:
                 raise
             self.on_error(failure)
         finally:
+            if self.loop.transports.get(self._connection.fd) is self._transport:
+                self.loop.transports.pop(self._connection.fd, None)
             self._connection.release_socket()
             after_close = self.after_close
             self.set_protocol(None)

@@ -48,12 +48,7 @@ class SocketTransport(TransportBase):
         # The loop's thread changes these, and any thread may read them.
         self.protocol = protocol  # The adapter keeps it equal to its own.
         self.has_tls = connection.writer.tls is not None
-        self.extra: dict[str, Any] = {
-            "socket": SocketView(connection.sock, self._adapter.share_socket),
-            "sockname": connection.local_address,
-            "peername": connection.remote_address,
-        }
-        super().__init__(self.extra)
+        self._details: dict[str, Any] = {}  # Any thread, through the dict's own atomic calls.
         self._adapter.set_protocol(protocol)
         if self.has_tls:
             self._note_session()
@@ -67,6 +62,20 @@ class SocketTransport(TransportBase):
         if sock.fileno() >= 0:
             warn(f"unclosed transport {self!r}", ResourceWarning, source=self)
             sock.close()
+
+    @property
+    def extra(self) -> dict[str, Any]:
+        """What get_extra_info() gives. It is filled when first asked for."""
+        details, connection = self._details, self._connection
+        if "socket" not in details:
+            details.setdefault("sockname", connection.local_address)
+            details.setdefault("peername", connection.remote_address)
+            details.setdefault("socket", SocketView(connection.sock, self._adapter.share_socket))
+        return details
+
+    @extra.setter
+    def extra(self, details: dict[str, Any]) -> None:
+        self._details = details
 
     # ---- For the loop ----
 
@@ -141,7 +150,7 @@ class SocketTransport(TransportBase):
         tls = self._connection.writer.tls
         if tls is not None and tls.is_established:
             session = tls.session
-            self.extra.update(
+            self._details.update(
                 ssl_object=session,
                 sslcontext=session.context,
                 peercert=tls.details.get("peer_certificate"),

@@ -101,6 +101,7 @@ class TransportLoop(LoopBase):
             while linger_before_exit(self.turn):
                 pass
         super().close()
+        self.transports.clear()
 
     async def create_connection(self, *args: Any, sock: Any = None, **options: Any) -> Any:
         return _owning(sock is None, await super().create_connection(*args, sock=sock, **options))

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from contextvars import Context
 from functools import partial
+from logging import DEBUG
 from math import inf
 from typing import Any, Protocol
 
@@ -677,7 +678,8 @@ class Core(Chain):
     def report(self, error: BaseException) -> None:
         """The one way out for an error that no caller and no handler has taken."""
         if error is self.connection.error or isinstance(error, PeerError):
-            logger.debug("%r ended by its peer: %r", self, error)
+            if logger.isEnabledFor(DEBUG):
+                logger.debug("%r ended by its peer: %r", self, error)
         elif self.service is not None:
             self.service.report(error)
         else:

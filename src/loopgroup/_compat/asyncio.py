@@ -12,7 +12,7 @@ import functools
 import importlib
 import sys
 import weakref
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from contextvars import Context
 from operator import attrgetter
 from types import FrameType
@@ -215,6 +215,7 @@ class TransportBase(asyncio.Transport):
     _start_tls_compatible = True
 
     _loop = property(attrgetter("loop"))
+    _extra = property(attrgetter("extra"), lambda self, new: setattr(self, "extra", new))
     _sock_fd = property(lambda self: self.get_extra_info("socket").fileno())
     _sock = property(lambda self: self.share_socket())
     _closing = property(lambda self: self.is_closing())
@@ -270,6 +271,20 @@ def bind_hooks(cls: C) -> C:
     return cls
 
 
+class _AllTransports(weakref.WeakValueDictionary[int, Any]):
+    """Where asyncio looks a descriptor up. Our transports are spared the weak reference."""
+
+    def __init__(self, ours: dict[int, Any]) -> None:
+        super().__init__()
+        self._ours = ours
+
+    def __getitem__(self, fd: int) -> Any:
+        return self._ours.get(fd) or super().__getitem__(fd)
+
+    def get(self, fd: int, default: Any = None) -> Any:
+        return self._ours.get(fd) or super().get(fd, default)
+
+
 class LoopBase(_Loop):  # type: ignore[misc]
     """The stock selector loop, with its turn and its queue of callbacks replaced."""
 
@@ -292,12 +307,9 @@ class LoopBase(_Loop):  # type: ignore[misc]
         super().__init__(selector)
         _probe(self, "_ready", "debug mode and signal handlers do not work")
         self._ready = ready
-        self.transports: MutableMapping[int, Any] = _probe(
-            self,
-            "_transports",
-            "a socket can be given to two transports",
-            weakref.WeakValueDictionary(),
-        )
+        _probe(self, "_transports", "a socket can be given to two transports")
+        self.transports: dict[int, Any] = {}  # Ours, by descriptor, until each has closed.
+        self._transports = _AllTransports(self.transports)
 
     def self_pipe(self) -> tuple[int, Callable[[], None]] | None:
         """The descriptor that carries signals, and the callback that reads it."""

@@ -25,6 +25,7 @@ _CHUNK = 1024 * 1024  # More than a channel reads in a turn, so that none is cut
 # Once one end has gone, how long the other may go without taking any of its last bytes.
 _PATIENCE = 10.0
 _LOOK_INTERVAL = 0.01
+_BROKEN = Output.BROKEN
 _FAILURES = (anyio.BrokenResourceError, anyio.ClosedResourceError, PeerError, OSError)
 
 
@@ -131,11 +132,13 @@ class _Relay:
     async def _watch_sink(self, direction: _Direction) -> None:
         """Neither copy would notice this close if both were waiting for the other peer."""
         if (sink := _core_under(direction.sink)) is not None:
-            output = sink.connection
-            await wait_until(
-                sink.watchers(), lambda: sink.is_closed or output.output is Output.BROKEN
-            )
-            self._stop(direction, _Flow.BROKEN, output_error(sink))
+            gone, other = sink.connection, _core_under(direction.source)
+            await wait_until(sink.watchers(), lambda: sink.is_closed or gone.output is _BROKEN)
+            # If the program aborted it, as on an idle timeout, a stalled peer is not waited for.
+            is_ours = gone.output is Output.ABORTED and not isinstance(gone.error, OSError)
+            gives_up = is_ours and other is not None and other.connection.writer.is_stalled
+            for each in self._directions if gives_up else (direction,):
+                self._stop(each, _Flow.BROKEN, output_error(sink))
 
     def _stop(self, direction: _Direction, flow: _Flow, error: Exception) -> None:
         if direction.flow is _Flow.OPEN:

@@ -1,10 +1,11 @@
 cimport cython
 from cpython.time cimport monotonic
 
-from .._turn.callbacks cimport new_handle
+from .._turn.callbacks cimport new_context, new_handle
 from .._turn.poller cimport Watch
 from .._turn.turn cimport Turn
 from . cimport sockets
+from .ownership cimport Ownership
 from .reader cimport Reader
 from .receiver cimport Receiver, flag
 from .tls cimport Tls
@@ -12,7 +13,7 @@ from .writer cimport Writer
 
 cdef object _READING, _DISCARDING, _WRITING, _BROKEN, _CLOSING, _CLOSED, _ABORTED
 cdef object Event, Input, Output, linger, os_error
-cdef dict INPUT_MOVES, OUTPUT_MOVES
+cdef dict _MOVES_BY_EVENT
 cdef int _BYTES_AND_EOF, BY_BACKLOG, READ, WRITE
 cdef double inf
 cdef Py_ssize_t _SMALL
@@ -24,7 +25,7 @@ cdef class Connection(Watch):
     cdef public Writer writer  # Set once.
     cdef public object local_address, remote_address  # Set once its channel or transport is made.
     cdef public object progress, ending_timer  # Loop thread only.
-    cdef public object ownership  # Set once.
+    cdef public Ownership ownership  # Set once.
     cdef readonly object input, output  # Any thread: enum members, which are never freed.
     cdef readonly object error  # Set once.
     cdef public double last_read
@@ -33,6 +34,7 @@ cdef class Connection(Watch):
     cdef readonly flag closing, closed, writable
     cdef flag _is_queued, _is_send_queued, _reports_drain
 
+    @cython.locals(moves=dict)
     cdef _move(self, event)
     cpdef collect(self, event)
     cpdef run_soon(self)

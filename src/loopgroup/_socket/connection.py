@@ -24,14 +24,19 @@ from .states import INPUT_MOVES, OUTPUT_MOVES, Event, Input, Output
 from .tls import truncation_error
 from .writer import SPIN_LIMIT, Writer
 
-# Compiled, this name is a C function, which an import could not assign to.
+# Compiled, these names are C functions, which an import could not assign to.
 monotonic: Callable[[], float]
-globals()["monotonic"] = _clock.monotonic
+new_context: Callable[[], Context]
+globals().update(monotonic=_clock.monotonic, new_context=Context)
 
 _READING, _DISCARDING, _WRITING, _BROKEN = Input.OPEN, Input.DISCARDING, Output.OPEN, Output.BROKEN
 _CLOSING, _CLOSED, _ABORTED = Output.CLOSING, Output.CLOSED, Output.ABORTED
 _BYTES_AND_EOF = READ | RECEIVE
 _NOBODY = Receiver()
+_MOVES_BY_EVENT = {  # The tables again, with no tuple to make and hash for each move.
+    event: {old: new for (old, by), new in (INPUT_MOVES | OUTPUT_MOVES).items() if by is event}
+    for event in Event
+}
 _SMALL = 16 * 1024  # Of a reply or a read: its fixed costs outweigh those of its bytes.
 
 
@@ -73,8 +78,9 @@ class Connection(Watch):
         turn.connections.add(self)
 
     def _move(self, event: Event) -> None:
-        self.input = INPUT_MOVES.get((self.input, event), self.input)
-        self.output = output = OUTPUT_MOVES.get((self.output, event), self.output)
+        moves: dict[Any, Any] = _MOVES_BY_EVENT[event]
+        self.input = moves.get(self.input, self.input)
+        self.output = output = moves.get(self.output, self.output)
         self.closed = output is _CLOSED or output is _ABORTED
         self.closing = self.closed or output is _CLOSING or output is _BROKEN
 
@@ -447,7 +453,7 @@ class Connection(Watch):
         if self.ending_timer is not None:
             self.ending_timer.cancel()
             self.ending_timer = None
-        self.turn.callbacks.ready.append(new_handle(self._report_closed, (), Context()))
+        self.turn.callbacks.ready.append(new_handle(self._report_closed, (), new_context()))  # noqa: F821
 
     def _report_closed(self) -> None:
         receiver, self.receiver = self.receiver, _NOBODY

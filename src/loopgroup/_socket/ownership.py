@@ -15,12 +15,12 @@ import socket
 # A process with more descriptors than this is not searched for a copy, and may well have one.
 _MOST_SEARCHED = 1024
 
-_last_fork = object()  # Any thread replaces it, and it is only compared.
+_fork_count = 0  # Any thread may change it, and it is only compared.
 
 
 def _note_fork() -> None:
-    global _last_fork
-    _last_fork = object()
+    global _fork_count
+    _fork_count += 1
 
 
 os.register_at_fork(before=_note_fork)
@@ -29,12 +29,12 @@ os.register_at_fork(before=_note_fork)
 class Ownership:
     """Loop thread only, except for share()."""
 
-    __slots__ = ("_has_copy", "_is_shared", "_last_fork", "is_borrowed")
+    __slots__ = ("_forks", "_has_copy", "_is_shared", "is_borrowed")
 
     def __init__(self) -> None:
         self.is_borrowed = False  # The program made the socket, and may have copied it.
         self._is_shared = False  # Any thread may set it, and none clears it.
-        self._last_fork = _last_fork
+        self._forks = _fork_count
         self._has_copy: bool | None = None
 
     def share(self) -> None:
@@ -43,11 +43,11 @@ class Ownership:
 
     def is_sole(self) -> bool:
         """Whether there can be no copy."""
-        return not (self.is_borrowed or self._is_shared) and self._last_fork is _last_fork
+        return not (self.is_borrowed or self._is_shared) and self._forks == _fork_count
 
     def seems_sole(self, sock: socket.socket) -> bool:
         """Whether there is no sign of one. It can be slow: ask only if a reply is at stake."""
-        if self._is_shared or self._last_fork is not _last_fork:
+        if self._is_shared or self._forks != _fork_count:
             return False
         if self.is_borrowed and self._has_copy is None:
             self._has_copy = _may_have_copy_here(sock.fileno())
