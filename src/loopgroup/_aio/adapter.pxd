@@ -14,5 +14,7 @@ cdef class ProtocolAdapter(Receiver):
     cdef public bint is_close_pending, can_half_close, has_written_eof, is_sending_file
     cdef readonly bint is_told_to_pause
     cdef bint _is_buffered, _is_connected
+    cpdef set_protocol(self, protocol)
+    cpdef on_closed(self, error)
     cpdef on_data(self, data)
     cpdef bint is_closing(self) except -1

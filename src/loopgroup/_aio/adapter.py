@@ -15,6 +15,7 @@ from .._socket.reader import BY_CLOSE, BY_SENDFILE, BY_SETUP, BY_USER
 from .._socket.receiver import Receiver
 
 # Compiled, this name is a C function, which an import could not assign to.
+# ruff: noqa: F821 (mypy sees the declaration, and still catches undefined names)
 call_with_in: Callable[[Context, Any, Any], object]
 globals()["call_with_in"] = Context.run
 
@@ -47,9 +48,11 @@ class ProtocolAdapter(Receiver):
         self._is_buffered = isinstance(protocol, BufferedProtocol)
 
     def connect(self) -> None:
+        if self._transport is None:  # If it has only closed, the protocol has yet to hear of that.
+            return
         self._is_connected = True
         try:
-            self._protocol.connection_made(self._transport)
+            call_with_in(self.context, self._protocol.connection_made, self._transport)
         except Exception as error:
             if self.on_error is None:
                 raise
@@ -108,7 +111,7 @@ class ProtocolAdapter(Receiver):
             elif self._is_buffered:
                 self.context.run(self._fill_buffers, data)
             else:
-                call_with_in(self.context, self._protocol.data_received, data)  # noqa: F821
+                call_with_in(self.context, self._protocol.data_received, data)
         except (SystemExit, KeyboardInterrupt):
             raise
         except BaseException as error:
@@ -169,7 +172,10 @@ class ProtocolAdapter(Receiver):
     def on_closed(self, error: BaseException | None) -> None:
         try:
             if self._is_connected:
-                call_with_in(self.context, self._tell_of_loss, error)  # noqa: F821
+                tell = (
+                    self._tell_of_loss if self.is_told_to_pause else self._protocol.connection_lost
+                )
+                call_with_in(self.context, tell, error)
         except Exception as failure:
             if self.on_error is None:
                 raise
@@ -186,7 +192,7 @@ class ProtocolAdapter(Receiver):
 
     def _tell_of_loss(self, error: BaseException | None) -> None:
         try:
-            if self.is_told_to_pause and not self._connection.lost_output:
+            if not self._connection.lost_output:
                 self._protocol.resume_writing()  # The last bytes went as it closed.
         finally:
             self._protocol.connection_lost(error)

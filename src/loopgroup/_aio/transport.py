@@ -97,8 +97,7 @@ class SocketTransport(TransportBase):
     def start(self, waiter: asyncio.Future[None] | None = None) -> None:
         """Tell the protocol of its connection. Not from within a task, whose context it may be."""
         try:
-            if self.protocol is not None:  # Even if closed, it has yet to hear of that.
-                self._adapter.context.run(self._adapter.connect)
+            self._adapter.connect()
         finally:
             if waiter is not None and not waiter.done():
                 waiter.set_result(None)

@@ -16,6 +16,7 @@ from .._compat.asyncio import (
     StockDatagramTransport,
     StockReadPipeTransport,
     StockWritePipeTransport,
+    hold_clients_strongly,
     unread_by_stream,
 )
 from .._socket.connection import Connection
@@ -114,6 +115,7 @@ class TransportLoop(LoopBase):
         self, factory: Factory, sock: Any, tls: Any, server: Any, *args: Any, **options: Any
     ) -> None:
         server.__class__ = Server
+        hold_clients_strongly(server)
         fd = sock.fileno()
         take_over = next((fn for s, fn in self.placed_sockets.items() if s.fileno() == fd), None)
         is_known = not options and len(args) in (3, 4) and self.stock_accept_ready

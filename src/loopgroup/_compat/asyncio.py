@@ -137,6 +137,12 @@ _attach = _probe(asyncio.Server, "_attach", _WAITS_LESS)
 _detach = _probe(asyncio.Server, "_detach", _WAITS_LESS)
 
 
+def hold_clients_strongly(server: asyncio.Server) -> None:
+    """Its loop does too, until they close. A WeakSet costs a sixth of a short connection."""
+    if isinstance(clients := getattr(server, "_clients", None), weakref.WeakSet):
+        server._clients = set(clients)  # type: ignore[attr-defined]
+
+
 def attach_to_server(server: asyncio.Server, transport: object) -> Callable[[], None]:
     """Have the server count this connection until the result is called."""
     if _attach is None or _detach is None:
