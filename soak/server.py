@@ -8,7 +8,6 @@ import argparse
 import asyncio
 import collections
 import contextlib
-import gc
 import logging
 import random
 import resource
@@ -74,8 +73,6 @@ async def disturb(group, channels):
 
 async def sample_memory(samples):
     while True:
-        # A reset leaves a cycle through its traceback, and 3.14t can go minutes without collecting.
-        gc.collect()
         samples.append(psutil.Process().memory_info().rss / 2**20)
         await anyio.sleep(1)
 

@@ -2,16 +2,18 @@
 
 import gzip
 import io
+import select
 import ssl
 
 import anyio
 import pytest
 from channel_support import BIG, adding, in_thread, is_cut_off, read_exactly, read_to_eof, settle
 from support import until
-from tls_support import TlsPeer, server_context
+from tls_support import TlsPeer, client_context, server_context
 
 from loopgroup import ChannelHandler, PeerError
-from loopgroup.codecs import LineDecoder, TextCodec
+from loopgroup.codecs import FrameTooLongError, LengthFieldDecoder, LineDecoder, TextCodec
+from loopgroup.testing import ManualClock
 
 pytestmark = pytest.mark.anyio
 
@@ -41,6 +43,47 @@ async def test_a_hello_reaches_tls_whatever_decoders_were_in_its_way(loop, ours,
         await start_tls(lines.channel)
         await lines.send(await lines.receive())
     assert heard == [b"secret"]
+
+
+@pytest.mark.parametrize("body", [b"\1" * 0x1603, b"\1\2\0\1\0\1\2\3".ljust(0x1603, b"\3")])
+async def test_a_frame_that_starts_as_a_hello_does_is_decoded(loop, ours, theirs, body):
+    frames = (await loop.register(ours, adding(LengthFieldDecoder(9999, width=2)))).messages()
+    theirs.sendall(b"\0\1a\x16\3" + body + b"\0\1b")
+    await until(lambda: settle(loop) or not waiting(ours))
+    assert await loop.run(lambda: frames.channel.is_reading)
+    assert [(await frames.receive())[2:] for _ in range(3)] == [b"a", body, b"b"]
+
+
+def waiting(sock):
+    return select.select([sock], [], [], 0)[0]
+
+
+@pytest.mark.parametrize("until_when", ["a receive", "a second has passed"])
+async def test_a_failure_to_decode_waits_only_so_long_for_start_tls(make_group, pair, until_when):
+    clock = ManualClock()
+    async with make_group(1, clock=clock) as group:
+        frames = (await group.register(pair[0], adding(LengthFieldDecoder(9, width=2)))).messages()
+        pair[1].sendall(b"\0\1a\x16\3")
+        assert await frames.receive() == b"\0\1a"
+        await clock.advance(0.9)
+        assert frames.channel.is_open
+        if until_when != "a receive":
+            await clock.advance(0.2)
+            assert not frames.channel.is_open
+        with pytest.raises(FrameTooLongError):
+            await frames.receive()
+
+
+async def test_a_hello_reaches_tls_through_a_text_codec_behind_a_decoder(loop, ours, theirs):
+    lines = (await loop.register(ours, adding(LineDecoder(9999), TextCodec()))).messages()
+    context = client_context()
+    context.set_alpn_protocols(["\n", "a\nb"])  # So that there are lines in it.
+    peer = TlsPeer(theirs, context)
+    theirs.sendall(b"STARTTLS\n" + peer.hello())
+    assert await lines.receive() == "STARTTLS"
+    with in_thread(lambda: peer.shake_hands().sendall(b"secret\n")):
+        await start_tls(lines.channel)
+        assert await lines.receive() == "secret"
 
 
 @pytest.mark.parametrize("behind", [b"RSET\n", b"half a line"])

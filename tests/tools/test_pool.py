@@ -12,6 +12,8 @@ from anyio.streams.buffered import BufferedByteStream
 from programs import program, running
 from support import BACKSTOP, echo, leaves, parked, serving, until
 
+import loopgroup
+from loopgroup.codecs import LineDecoder
 from loopgroup.testing import ManualClock
 
 pytestmark = pytest.mark.anyio
@@ -299,3 +301,33 @@ async def test_redis_is_restarted_under_load(group, tmp_path):
                 assert b"connected_clients:4\r\n" in await group.run(ask, pool, b"INFO clients")
             await every_worker_has_more("failed", 1)
         tasks.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize("left", ["a notice", "half a line", "a read ahead", "a late reply"])
+async def test_no_borrower_gets_what_was_sent_to_the_last(group, left):
+    async def answer(stream):
+        async for question in stream:
+            if question == b"first":
+                await is_due.wait()
+            await stream.send({b"first": extra, b"mine": b"yours\n"}[question])
+
+    async def connect():
+        initializer = lambda channel: channel.pipeline.add_last(LineDecoder(99))  # noqa: E731
+        options = {"initializer": initializer} if left == "half a line" else {}
+        stream = await group.connect_tcp("127.0.0.1", server.port, **options)
+        return BufferedByteStream(stream) if left == "a read ahead" else stream
+
+    extra, is_due = b"one\ntwo", loopgroup.Event()
+    async with serving(group.serve_tcp, answer) as server, group.open_pool(connect) as pool:
+        async with pool.acquire() as first:
+            await first.send(b"first")
+            if left == "a late reply":
+                with anyio.move_on_after(0):
+                    await first.receive()
+            else:
+                is_due.set()
+                await (first.receive_exactly(3) if left == "a read ahead" else first.receive(3))
+        async with pool.acquire() as second:
+            is_due.set()
+            await second.send(b"mine")
+            assert second is not first and (await second.receive()).strip() == b"yours"

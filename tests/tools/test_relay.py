@@ -1,4 +1,5 @@
 import contextlib
+import select
 import socket
 
 import anyio
@@ -22,6 +23,7 @@ from tool_support import (
 
 import loopgroup
 from loopgroup._socket.sockets import unacknowledged
+from loopgroup.handlers import IdleStateHandler
 from loopgroup.testing import ManualClock
 
 pytestmark = pytest.mark.anyio
@@ -190,3 +192,62 @@ async def test_relay_refuses_what_is_not_two_byte_streams(group):
         with pytest.raises(ValueError, match="twice"):
             await loopgroup.relay(one, one)
         assert one.channel.is_open
+
+
+async def test_a_slow_reader_gets_all_that_a_failed_peer_had_sent(make_group):
+    clock = ManualClock()
+    async with make_group(1, clock=clock) as group, relayed(group) as (client, server, ours, done):
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 64 * 1024)
+        fill(server)
+        reset(server)
+        client.sendall(b"x")
+        await until(lambda: not ours[1].is_open)
+        for _ in range(4):  # Too little for the channel to turn writable.
+            await clock.advance(6)
+            assert len(client.recv(200_000, socket.MSG_WAITALL)) > 0
+            await until(lambda: select.select([client], [], [], 0)[0])
+        assert not done.done()
+        await clock.advance(21)
+        with pytest.raises(loopgroup.RelayError):
+            await done
+
+
+async def test_a_reply_that_waits_in_the_kernel_survives_a_failed_send(loop):
+    ours, theirs = socket.socketpair()
+    channel = await loop.register(ours, lambda channel: setattr(channel, "auto_read", False))
+    theirs.sendall(reply := BLOCK[:100_000])
+    theirs.close()
+    channel.write_and_flush(b"late")
+    with pytest.raises(anyio.BrokenResourceError):
+        await channel.drain()
+    stream, received = channel.stream(), b""
+    await loop.run(setattr, channel, "auto_read", True)
+    with pytest.raises(anyio.BrokenResourceError):
+        while True:
+            received += await stream.receive()
+    assert digest(received) == digest(reply)
+
+
+async def test_such_a_reply_waits_no_longer_than_close_timeout(make_group):
+    clock, (ours, theirs) = ManualClock(), socket.socketpair()
+    async with make_group(1, clock=clock) as group:
+        channel = await group.register(ours, lambda channel: setattr(channel, "auto_read", False))
+        theirs.sendall(b"reply")
+        theirs.close()
+        channel.write_and_flush(b"late")
+        await clock.advance(9)
+        assert not channel.is_open and not channel.close_future.done()
+        await clock.advance(2)
+        assert channel.close_future.done()
+
+
+@pytest.mark.parametrize("side", [0, 1])
+async def test_an_idle_limit_on_either_side_ends_a_relay_whose_target_has_stalled(make_group, side):
+    clock, idle = ManualClock(), IdleStateHandler(both=1, close=True)
+    async with make_group(1, clock=clock) as group, relayed(group) as (client, _, channels, done):
+        await group.run(lambda: channels[side].pipeline.add_last(idle))
+        fill(client)
+        await clock.advance(4)
+        assert not channels[side].is_open
+        with anyio.fail_after(BACKSTOP), pytest.raises(loopgroup.RelayError):
+            await done

@@ -172,9 +172,8 @@ class ProtocolAdapter(Receiver):
     def on_closed(self, error: BaseException | None) -> None:
         try:
             if self._is_connected:
-                tell = (
-                    self._tell_of_loss if self.is_told_to_pause else self._protocol.connection_lost
-                )
+                is_plain = not self.is_told_to_pause
+                tell = self._protocol.connection_lost if is_plain else self._resume_and_lose
                 call_with_in(self.context, tell, error)
         except Exception as failure:
             if self.on_error is None:
@@ -190,7 +189,7 @@ class ProtocolAdapter(Receiver):
             if after_close is not None:
                 after_close()
 
-    def _tell_of_loss(self, error: BaseException | None) -> None:
+    def _resume_and_lose(self, error: BaseException | None) -> None:
         try:
             if not self._connection.lost_output:
                 self._protocol.resume_writing()  # The last bytes went as it closed.

@@ -26,6 +26,7 @@ _CHUNK = 1024 * 1024  # More than a channel reads in a turn, so that none is cut
 _PATIENCE = 10.0
 _LOOK_INTERVAL = 0.01
 _BROKEN = Output.BROKEN
+_UNSEEN = -1
 _FAILURES = (anyio.BrokenResourceError, anyio.ClosedResourceError, PeerError, OSError)
 
 
@@ -69,6 +70,19 @@ class _Direction:
     sink: anyio.abc.ByteStream
     flow: _Flow = _Flow.OPEN
     count: int = 0
+    progress: Progress | None = None  # The source's loop changes it, if idle_times() is called.
+
+    def link(self) -> None:
+        """While the sink's peer holds the source back, its progress stands for the source's."""
+        source, sink = _core_under(self.source), _core_under(self.sink)
+        if source is not None and sink is not None:
+            self.progress = Progress(sink.connection.writer.delivered, 0.0)
+            self.progress.count = _UNSEEN  # So that the first look counts as progress.
+            source.ask(functools.partial(setattr, source, "downstream"), self.progress, CALL)
+
+    def is_seen_stalled(self) -> bool:
+        progress = self.progress
+        return progress is not None and progress.count == progress.measure()
 
 
 class _Relay:
@@ -82,7 +96,7 @@ class _Relay:
     async def run(self) -> tuple[int, int]:
         try:
             for direction in self._directions:
-                _link(_core_under(direction.source), _core_under(direction.sink))
+                direction.link()
             async with self._tasks:
                 for direction in self._directions:
                     self._tasks.start_soon(self._copy, direction)
@@ -132,11 +146,11 @@ class _Relay:
     async def _watch_sink(self, direction: _Direction) -> None:
         """Neither copy would notice this close if both were waiting for the other peer."""
         if (sink := _core_under(direction.sink)) is not None:
-            gone, other = sink.connection, _core_under(direction.source)
+            gone = sink.connection
             await wait_until(sink.watchers(), lambda: sink.is_closed or gone.output is _BROKEN)
-            # If the program aborted it, as on an idle timeout, a stalled peer is not waited for.
-            is_ours = gone.output is Output.ABORTED and not isinstance(gone.error, OSError)
-            gives_up = is_ours and other is not None and other.connection.writer.is_stalled
+            opposite = next(each for each in self._directions if each is not direction)
+            # If an idle timeout has given up on a stalled peer, that peer gets no more time.
+            gives_up = not isinstance(gone.error, OSError) and opposite.is_seen_stalled()
             for each in self._directions if gives_up else (direction,):
                 self._stop(each, _Flow.BROKEN, output_error(sink))
 
@@ -169,14 +183,6 @@ class _Relay:
 def _core_under(stream: anyio.abc.ByteStream) -> Core | None:
     channel = channel_under(stream)
     return None if channel is None else core_of(channel)
-
-
-def _link(source: Core | None, sink: Core | None) -> None:
-    """While the sink's peer holds the source back, its progress stands for that of the source."""
-    if source is not None and sink is not None:
-        progress = Progress(sink.connection.writer.delivered, 0.0)
-        progress.count = -1  # So that the first look gives it the benefit of the doubt.
-        source.ask(functools.partial(setattr, source, "downstream"), progress, CALL)
 
 
 def _limit_stall(sink: Core) -> None:

@@ -140,7 +140,7 @@ class Connection(Watch):
         if not tls.is_established and self.input is not _READING:
             self.abort(reader.error or truncation_error())
         elif tls.on_ready is not None and tls.is_established:
-            tls.pump()
+            writer.pump()
             writer.has_progressed = True
             tls.report_ready(None, is_closed=False)
 
