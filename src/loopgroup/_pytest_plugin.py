@@ -45,8 +45,8 @@ def pytest_runtest_makereport(
     problems = [] if call.when == "setup" else witness.take_problems()
     if problems and is_strict and call.excinfo is None:
         text = f"{_STRICT}: " + "\n".join(problems)
-        verdict = pytest.CallInfo.from_call(lambda: pytest.fail(text, pytrace=False), call.when)
-        call.excinfo = verdict.excinfo
+        failure = pytest.CallInfo.from_call(lambda: pytest.fail(text, pytrace=False), call.when)
+        call.excinfo = failure.excinfo
     report = (yield).get_result()
     if problems:
         setattr(report, _PROBLEMS, problems)

@@ -37,9 +37,7 @@ ENDINGS = {
 
 @pytest.mark.parametrize("ending", ENDINGS)
 @pytest.mark.parametrize("step", ["move", "file", "event"])
-async def test_an_ending_follows_a_write_behind_a_step(
-    group, ours, theirs, step, ending
-):
+async def test_an_ending_follows_a_write_behind_a_step(group, ours, theirs, step, ending):
     class Keeper(loopgroup.ChannelHandler):
         def handler_added(self, ctx):
             contexts.append(ctx)

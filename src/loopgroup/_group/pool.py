@@ -138,15 +138,15 @@ class _Share(Generic[C]):
         if self._options.check is None:
             return True
         try:
-            verdict = self._options.check(connection)
-            if inspect.isawaitable(verdict):
-                verdict = await verdict
+            result = self._options.check(connection)
+            if inspect.isawaitable(result):
+                result = await result
         except pooled.FAILURES:
             return False
         except Exception:
             logger.warning("a pool's check failed, so %r is dropped", connection, exc_info=True)
             return False
-        return verdict is None or bool(verdict)
+        return result is None or bool(result)
 
     async def _connect(self) -> _Entry[C]:
         if self._is_closed:

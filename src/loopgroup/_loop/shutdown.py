@@ -68,7 +68,7 @@ class Shutdown:
         self._clock = clock
         self._on_end = on_end
         self._finishes_submitted = finishes_submitted
-        self._news = threading.Event()
+        self._changed = threading.Event()
         # Taken inside a job queue's lock, and so never around one.
         self._lock = Lock()
         # Any thread, holding _lock. Each may be read without it, as a snapshot.
@@ -114,7 +114,7 @@ class Shutdown:
                 return
             self._quiet = None
         self._cancel_work(Phase.ABORTING)
-        self._news.set()
+        self._changed.set()
 
     def _cancel_work(self, phase: Phase) -> None:
         # Choose the jobs on every loop before stopping any: their clean-up may start more.
@@ -132,7 +132,7 @@ class Shutdown:
             thread.join()
 
     def clock_moved(self) -> None:
-        self._news.set()
+        self._changed.set()
 
     def when_settled(self, report: Callable[[int, float], None]) -> None:
         report(0, math.inf)
@@ -155,7 +155,7 @@ class Shutdown:
     def _run(self) -> None:
         for loop in self._loops:
             with loop.jobs.lock:
-                loop.jobs.on_idle.append(self._news.set)
+                loop.jobs.on_idle.append(self._changed.set)
         if self._clock is not None:
             self._clock.attach(self)
         try:
@@ -172,7 +172,7 @@ class Shutdown:
         submitted: list[Future[Any]] = [each for loop in self._loops for each in loop.submitted()]
         while submitted and self._quiet is not None:
             latest = submitted.pop()
-            latest.add_done_callback(lambda _: self._news.set())
+            latest.add_done_callback(lambda _: self._changed.set())
             self._wait(lambda: latest.done() or self._quiet is None, None)  # noqa: B023
         with self._lock:
             self._deadline = _Countdown(self._timeout, self._clock)
@@ -193,7 +193,7 @@ class Shutdown:
 
     def _end_threads(self) -> None:
         for loop in self._loops:
-            loop.termination.add_done_callback(lambda _: self._news.set())
+            loop.termination.add_done_callback(lambda _: self._changed.set())
             loop.finish()
         limit = self._deadline if self._deadline.remaining() else _Countdown(_GRACE, None)
         if not self._wait(self._have_ended, limit):
@@ -209,13 +209,13 @@ class Shutdown:
 
     def _wait(self, condition: Callable[[], bool], limit: _Countdown | None) -> bool:
         while True:
-            self._news.clear()  # Before looking, or news between the two would be erased.
+            self._changed.clear()  # Before looking, or a change between the two would be erased.
             quiet_left = self._quiet_left()
             if condition():
                 return True
             if limit is not None and not limit.remaining():
                 return condition()
-            self._news.wait(quiet_left or (limit.remaining() if limit else None))
+            self._changed.wait(quiet_left or (limit.remaining() if limit else None))
 
     @contextlib.contextmanager
     def _all_queues_locked(self) -> Iterator[None]:

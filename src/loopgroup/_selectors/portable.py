@@ -113,7 +113,7 @@ class PortableSelector:
 
         events: Events = []
         if self._stale:
-            # Their news either ends the wait for nothing, or passes for another descriptor's.
+            # Their event either ends the wait for nothing, or passes for another descriptor's.
             is_early = not ready and (timeout is None or self.waited < timeout)
             trusted = [entry for entry in ready if entry[0].fd not in self._stale]
             if is_early or len(trusted) < len(ready):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
+import itertools
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 import anyio
@@ -90,17 +92,18 @@ class _Relay:
 
     def __init__(self, one: anyio.abc.ByteStream, other: anyio.abc.ByteStream) -> None:
         self._directions = _Direction(one, other), _Direction(other, one)
-        self._tasks = anyio.create_task_group()
+        # One for each task. A task that ended as cancelled would leave its frames in a cycle.
+        self._scopes = [anyio.CancelScope() for _ in range(4)]
         self._failure: Exception | None = None
 
     async def run(self) -> tuple[int, int]:
         try:
             for direction in self._directions:
                 direction.link()
-            async with self._tasks:
-                for direction in self._directions:
-                    self._tasks.start_soon(self._copy, direction)
-                    self._tasks.start_soon(self._watch_sink, direction)
+            async with anyio.create_task_group() as tasks:
+                steps = itertools.product((self._copy, self._watch_sink), self._directions)
+                for scope, (step, direction) in zip(self._scopes, steps, strict=True):
+                    tasks.start_soon(_run_in, scope, step, direction, name=step.__qualname__)
             for direction in self._directions:
                 if direction.flow is _Flow.ENDED:
                     await self._deliver(direction)
@@ -166,10 +169,12 @@ class _Relay:
     def _set_deadline(self) -> None:
         sinks = [each.sink for each in self._directions if each.flow is _Flow.OPEN]
         if not sinks:
-            self._tasks.cancel_scope.cancel()
+            for scope in self._scopes:
+                scope.cancel()
         elif self._failure is not None and _core_under(sinks[0]) is None:
             # Of another library's stream, all that we see is that it takes a chunk.
-            self._tasks.cancel_scope.deadline = anyio.current_time() + _PATIENCE
+            for scope in self._scopes:
+                scope.deadline = anyio.current_time() + _PATIENCE
 
     async def _deliver(self, direction: _Direction) -> None:
         try:
@@ -178,6 +183,13 @@ class _Relay:
             self._failure = self._failure or error
         else:
             direction.flow = _Flow.DELIVERED
+
+
+async def _run_in(
+    scope: anyio.CancelScope, step: Callable[[_Direction], Awaitable[None]], direction: _Direction
+) -> None:
+    with scope:
+        await step(direction)
 
 
 def _core_under(stream: anyio.abc.ByteStream) -> Core | None:

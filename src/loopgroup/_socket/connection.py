@@ -103,7 +103,7 @@ class Connection(Watch):
             writer.sent_at = -inf
             reader.add(event, writer.tls is not None)
             if writer.tls is not None and writer.tls.is_established and len(event) <= _SMALL:
-                self.turn.convoy.small_records += 1
+                self.turn.tls_gate.small_records += 1
         self.run_soon()
 
     def run_soon(self) -> None:

@@ -156,7 +156,8 @@ def _error_of(task: asyncio.Task[Any]) -> BaseException | None:
     try:
         return task.exception()
     except CancelledError as cancellation:
-        first = cancellation
+        # Without this frame, which would keep it, and so the task's own frames, in a cycle.
+        first = cancellation.with_traceback(getattr(cancellation.__traceback__, "tb_next", None))
     while isinstance(first.__context__, CancelledError):  # Only the first has the message.
         first = first.__context__
     return first

@@ -36,7 +36,7 @@ _SPENT = 2  # It has run, or has been cancelled.
 
 
 class Runnable:
-    """An entry in a turn's batch: a callback, a due timer or a socket with news."""
+    """An entry in a turn's batch: a callback, a due timer or a socket with an event."""
 
     __slots__ = ("__weakref__",)
 

@@ -30,13 +30,13 @@ class Kind(enum.IntEnum):
     INTERNAL_CALL = 4
 
 
-class _Verdict(enum.Enum):
+class _Decision(enum.Enum):
     RUN = "it runs"
     CANCEL = "it is accepted, and ends as cancelled"
     REFUSE = "the caller gets LoopClosedError"
 
 
-_RUN, _CANCEL, _REFUSE = _Verdict
+_RUN, _CANCEL, _REFUSE = _Decision
 _ADMISSION = {
     Phase.OPEN: (_RUN, _RUN, _RUN, _RUN, _RUN),
     Phase.CLOSING: (_RUN, _RUN, _CANCEL, _RUN, _RUN),
@@ -65,10 +65,10 @@ class Lifecycle:
     def admit(self, kind: Kind) -> bool:
         """Raise if the work is refused. Otherwise say whether it runs, and see to a thread."""
         if self.phase is not _OPEN:
-            verdict = _ADMISSION[self.phase][kind]
-            if verdict is _REFUSE or (kind < Kind.DONE_CALLBACK and not self._admits_caller()):
+            decision = _ADMISSION[self.phase][kind]
+            if decision is _REFUSE or (kind < Kind.DONE_CALLBACK and not self._admits_caller()):
                 raise self.closed_error()
-            if verdict is _CANCEL:
+            if decision is _CANCEL:
                 if kind < Kind.TIMER:
                     self.note_cancelled()
                 return False

@@ -35,7 +35,7 @@ class Watch(Runnable):
 
     The poller calls these methods while no callback is running. They only take notes and
     queue work, so a callback that closes a socket, and reuses its number, cannot get at
-    news that was meant for the old one.
+    an event that was meant for the old one.
     """
 
     __slots__ = ("fd", "interest", "sock")
@@ -112,9 +112,9 @@ class Poller:
         self.flushed_at = 0.0
         self.lingering: set[Watch] = set()  # Sockets that have outlived their channels.
         self.rebuilds = 0
-        self._lone_fd = -1  # The only descriptor that had news, when any last did.
+        self._lone_fd = -1  # The only descriptor that had an event, when any last did.
         self._flushes = 0  # Since then.
-        self._flushes_before = 0  # After the last news that led to any.
+        self._flushes_before = 0  # After the last event that led to any.
 
     def set_interest(self, watch: Watch, interest: int) -> None:
         if interest == watch.interest:

@@ -3,7 +3,7 @@ from cpython.time cimport monotonic
 
 from .._bridge.waiter cimport Host
 from .callbacks cimport Callbacks, Runnable, drop_front
-from .convoy cimport ConvoyGuard
+from .tls_gate cimport TlsGate
 from .deadlines cimport Deadlines
 from .jobs cimport JobQueue
 from .poller cimport Poller
@@ -21,7 +21,7 @@ cdef class Turn:
     cdef readonly Waker waker  # Set once.
     cdef readonly Callbacks callbacks  # Set once.
     cdef readonly Poller poller  # Set once.
-    cdef ConvoyGuard convoy  # Set once.
+    cdef TlsGate tls_gate  # Set once.
     cdef readonly Deadlines deadlines  # Set once.
     cdef readonly set connections  # Set once.
     cdef public object handle, debug_runner  # Set once.

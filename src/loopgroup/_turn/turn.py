@@ -10,12 +10,12 @@ from .._bridge.waiter import Host
 from .._errors import logger
 from .._selectors.contract import Selector
 from .callbacks import Callbacks, Runnable
-from .convoy import ConvoyGuard
 from .deadlines import Deadlines
 from .job import InternalCall
 from .jobs import JobQueue
 from .poller import SEND_DELAY, Poller, Watch
 from .strategy import Select, wait_when_idle
+from .tls_gate import TlsGate
 from .waker import Waker
 from .wrong_thread import WrongThreadPolicy
 
@@ -75,7 +75,7 @@ class Turn:
 
         # Loop thread only.
         self.select_strategy = None if select_strategy is wait_when_idle else select_strategy
-        self.convoy = ConvoyGuard()
+        self.tls_gate = TlsGate()
         self.deadlines = Deadlines(self.callbacks.timers)
         self.host: Host | None = None  # Of any task that is running here, where that is known.
         self.connections: set[Watch] = set()
@@ -120,7 +120,7 @@ class Turn:
                 if self.stopping or not self.callbacks.ready:
                     break
         finally:
-            self.convoy.end_batch(self.steps)
+            self.tls_gate.end_batch(self.steps)
             self._count_busy_time()
 
     def run_once(self) -> None:
@@ -164,7 +164,7 @@ class Turn:
                 callbacks.admit_foreign()
             return 0.0
 
-        self.convoy.end_batch(self.steps)
+        self.tls_gate.end_batch(self.steps)
         self._turns_since_poll = 0
         self._expects_reply = False
         timeout = 0.0
@@ -193,7 +193,7 @@ class Turn:
             self._note_empty_select()
         if self.when_idle and not busy and not callbacks.ready:
             self._announce_idle()
-        self.convoy.enter(self.steps)
+        self.tls_gate.enter(self.steps)
         return waited
 
     def expect_reply(self) -> None:
@@ -331,9 +331,9 @@ class Turn:
         if poller.flushed:
             now = monotonic()
             if now - poller.flushed_at >= SEND_DELAY:
-                self.convoy.leave(self.steps)
+                self.tls_gate.leave(self.steps)
                 poller.exchange(0.0, False)
-                self.convoy.enter(self.steps)
+                self.tls_gate.enter(self.steps)
 
     def _survives(self, item: Runnable, error: BaseException) -> bool:
         """Report a step's failure, unless it is one that ends the run."""

@@ -73,7 +73,7 @@ def pass_on_if_done(callback: Any, args: tuple[Any, ...], context: Context | Non
     """If a refused call was for a future's callback, have that future's loop run them all.
 
     A future cannot be set twice, and drops its other callbacks at the first error. A task that
-    missed the news could not even be cancelled.
+    missed the wake-up could not even be cancelled.
     """
     if len(args) != 1 or not asyncio.isfuture(future := args[0]) or not future.done():
         return

@@ -35,7 +35,7 @@ _shared = _Shared()
 os.register_at_fork(after_in_child=_shared.renew)
 
 
-class ConvoyGuard:
+class TlsGate:
     """One loop's side of it. Loop thread only. `steps` is always the loop's count so far."""
 
     __slots__ = ("_held", "_next_skip", "_steps_before", "_to_skip", "small_records")

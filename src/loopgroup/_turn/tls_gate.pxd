@@ -3,7 +3,7 @@ cimport cython
 cdef int _FEWEST_RECORDS
 
 @cython.final
-cdef class ConvoyGuard:
+cdef class TlsGate:
     cdef object _held  # Loop thread only.
     cdef int small_records, _to_skip, _next_skip
     cdef long long _steps_before
