@@ -5,7 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import os
 from collections.abc import Callable, Generator
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 import outcome
 
@@ -19,6 +19,8 @@ from .parking_lot import ParkingLot
 from .waiter import Waiter, checkpoint
 
 T = TypeVar("T")
+# Has its argument called at some end. False if that has already come.
+Subscribe: TypeAlias = Callable[[Callable[[], object]], bool]
 
 _process = os.getpid()  # Only fork() changes it.
 _lazy_lock = global_lock()
@@ -287,17 +289,11 @@ class _ObservedFuture(Future[None]):
         return self.result()
 
 
-class Ender(Protocol):
-    def call_when_done(self, on_done: Callable[[], object]) -> bool: ...
-
-    def refuse_deadlock(self, call: str) -> None: ...
-
-
 class LazyFuture(_ObservedFuture):
     """Like a promise's, but its state is made on first use. Most are returned, and dropped."""
 
-    def __init__(self, ender: Ender) -> None:
-        self._ender = ender
+    def __init__(self, subscribe: Subscribe, refuse_deadlock: Callable[[str], None]) -> None:
+        self._subscribe_to_end, self._refuse_deadlock = subscribe, refuse_deadlock
         self._process = _process
 
     def __getattr__(self, name: str) -> Any:
@@ -306,14 +302,14 @@ class LazyFuture(_ObservedFuture):
 
     @protected
     def _begin(self) -> None:
-        promise = Promise(self._ender.refuse_deadlock)
+        promise = Promise(self._refuse_deadlock)
         state = vars(promise.future)
         state["_process"] = self._process
         with _lazy_lock:
             if "_source" in vars(self):
                 return
             # It takes on its state whole, so that no thread finds it pending after the end.
-            if self._process == _process and not self._ender.call_when_done(self._end):
+            if self._process == _process and not self._subscribe_to_end(self._end):
                 promise.succeed()
             vars(self).update(state)
 

@@ -165,7 +165,7 @@ class Channel:
     @protected
     async def wait_draining(self) -> None:
         """Wait until this channel's server begins to drain."""
-        await wait_until(self._core.watchers(), lambda: self._core.is_draining)
+        await wait_until(self._core.watchers().tasks, lambda: self._core.is_draining)
         await checkpoint()
 
     @protected

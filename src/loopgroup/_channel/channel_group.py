@@ -61,7 +61,7 @@ class ChannelGroup:
         if not isinstance(channel, Channel):
             raise TypeError(f"add() takes a Channel, such as stream.channel, not {channel!r}")
         with self._lock:
-            if core_of(channel).add_listener(self._remove):
+            if core_of(channel).watchers().add_listener(self._remove):
                 self._members[core_of(channel)], self._cores = channel, None
             is_late = self._is_closed
         if is_late:
@@ -76,7 +76,7 @@ class ChannelGroup:
         with self._lock:
             if self._members.pop(core, None) is not None:
                 self._cores = None
-                core.remove_listener(self._remove)
+                core.watchers().remove_listener(self._remove)
 
     @protected
     def broadcast(self, message: Any, *, exclude: Channel | None = None) -> int:

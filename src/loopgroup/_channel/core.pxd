@@ -9,9 +9,10 @@ from .._socket.receiver cimport flag
 from .._turn.turn cimport Turn
 from .inbox cimport Inbox
 from .outbox cimport Outbox, Request
+from .watchers cimport Watchers
 from .weights cimport size_of
 
-cdef object _WRITING, _INPUT_ENDED, _serials, logger, weakref, PeerError, Decoded, LazyFuture
+cdef object _WRITING, _INPUT_ENDED, _serials, logger, weakref, PeerError, Decoded
 cdef int _NOT_ENDING, _EOF, _CLOSE, _STREAM_CLOSE, BY_FULL_INBOX, BY_SETUP
 cdef int CALL, CLOSE, FLUSH, FOLLOWS, OUTPUT, SEND
 cdef double inf
@@ -21,10 +22,9 @@ cdef class Core(Chain):
     cdef readonly Inbox inbox  # Set once.
     cdef readonly Outbox outbox  # Set once.
     cdef readonly object send_errors  # Set once.
-    cdef ParkingLot _watchers  # Set once.
+    cdef Watchers _watchers  # Set once.
     cdef Turn _turn  # Holding _lock.
-    cdef object _stream, _close_future, _on_closed  # Holding _lock.
-    cdef set _listeners  # Holding _lock.
+    cdef object _stream  # Holding _lock.
     cdef public object handle, service, half_closure, downstream  # Loop thread only.
     cdef object _hello  # Loop thread only.
     cdef readonly long long serial, drained
@@ -52,6 +52,9 @@ cdef class Core(Chain):
     cdef _wake(self, ParkingLot lot)
     @cython.locals(inbox=Inbox)
     cpdef wake_receivers(self)
+    @cython.locals(fresh=Watchers)
+    cpdef Watchers watchers(self)
+    @cython.locals(watchers=Watchers)
     cdef _wake_watchers(self)
     @cython.locals(outbox=Outbox)
     cpdef wake_senders(self)
@@ -70,8 +73,6 @@ cdef class Core(Chain):
     @cython.locals(outbox=Outbox)
     cdef bint may_send_now(self) except -1
     cpdef send(self, message)
-    @cython.locals(had_sender=bint)
-    cpdef _send(self, message)
     cdef bint _after_file(self, fn, argument, int kind) except -1
     cpdef flush_in_turn(self)
     cpdef close(self, timeout)
@@ -83,6 +84,7 @@ cdef class Core(Chain):
     cpdef close_socket(self, _nothing)
     @cython.locals(connection=Connection)
     cpdef on_closed(self, error)
+    @cython.locals(watchers=Watchers)
     cdef _release(self)
     cdef _drop_input(self)
     cpdef close_future(self)

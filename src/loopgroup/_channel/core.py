@@ -12,7 +12,7 @@ from math import inf
 from typing import Any, Protocol
 
 from .. import _clock
-from .._bridge.future import Future, LazyFuture
+from .._bridge.future import Future
 from .._bridge.parking_lot import ParkingLot
 from .._errors import PeerError, drop_tracebacks, logger
 from .._interrupts import protected
@@ -22,17 +22,17 @@ from .._pipeline.order import CALL, CLOSE, FLUSH, FOLLOWS, OUTPUT, SEND
 from .._socket import closing, sockets
 from .._socket.closing import Limit
 from .._socket.connection import Connection
-from .._socket.file_region import FileRegion
 from .._socket.progress import Progress
 from .._socket.reader import BY_FULL_INBOX, BY_SETUP
 from .._socket.states import Ending, Input, Output
 from .._turn.turn import Turn
-from . import errors
+from . import errors, files
 from .early_hello import EarlyHello, may_be_hello
 from .events import ServerDraining
 from .inbox import Decoded, Inbox
 from .outbox import Outbox, Request
 from .send_errors import SendErrors, current_sender
+from .watchers import Watchers
 from .weights import size_of
 
 # Compiled, this name is a C function, which an import could not assign to.
@@ -63,12 +63,12 @@ class Core(Chain):
     """
 
     __slots__ = (
-        *("_close_future", "_drain", "_drains", "_has_deadline", "_has_failed", "_hello"),
-        *("_listeners", "_lock", "_stream", "_turn", "_unkept", "_was_writable", "_watchers"),
+        *("_drain", "_drains", "_has_deadline", "_has_failed", "_hello"),
+        *("_lock", "_stream", "_turn", "_unkept", "_was_writable", "_watchers"),
         *("close_timeout", "downstream", "drained", "ending", "half_closure", "handle"),
         *("has_stream", "inbox", "is_closed", "is_draining", "is_receiving", "is_sending"),
         *("outbox", "saw_eof", "send_errors", "serial", "service", "told_of_loss"),
-        *("_on_closed", "was_interrupted"),
+        "was_interrupted",
     )
 
     _lock: Lock
@@ -82,16 +82,13 @@ class Core(Chain):
         self.inbox: Inbox | None = None
         self.outbox: Outbox | None = None
         self.send_errors: SendErrors | None = None
-        self._watchers: ParkingLot | None = None
+        self._watchers: Watchers | None = None
         # Any thread, holding _lock.
         self._turn = connection.turn
         self.ending = _NOT_ENDING
         self._drains = 0
         self.has_stream = self.is_closed = False
         self._stream: object = None  # It refers to this, so once closed, a weak reference.
-        self._close_future: weakref.ref[Future[None]] | None = None
-        self._on_closed: Callable[[], object] | None = None
-        self._listeners: set[Callable[[Core], object]] | None = None
         # Any thread may set these. The streams' flags only serve to tell callers of a mistake.
         self.close_timeout = closing.CLOSE_TIMEOUT
         self.is_receiving = self.is_sending = self.told_of_loss = self.was_interrupted = False
@@ -183,14 +180,21 @@ class Core(Chain):
                 self.inbox = fresh if self.inbox is None else self.inbox
         return self.inbox
 
-    def watchers(self) -> ParkingLot:
-        """Those who wait for `drained`, `is_draining`, `is_closed` or a broken output."""
+    def watchers(self) -> Watchers:
+        """Its tasks wait for `drained`, `is_draining`, `is_closed` or a broken output."""
         self.refuse_if_forked()
         if self._watchers is None:
-            fresh = ParkingLot()
+            fresh = Watchers()
             with self._lock:
+                fresh.is_closed = self.is_closed
                 self._watchers = fresh if self._watchers is None else self._watchers
         return self._watchers
+
+    def close_future(self) -> Future[None]:
+        return self.watchers().future(self._refuse_deadlock)
+
+    def _refuse_deadlock(self, call: str) -> None:
+        self.turn().jobs.refuse_deadlock(call)
 
     def stream(self, fresh: object = None) -> object:
         """The channel's one stream, if any. `fresh` becomes that if there is none."""
@@ -218,7 +222,7 @@ class Core(Chain):
     def _wake_watchers(self) -> None:
         with self._lock:
             watchers = self._watchers
-        self._wake(watchers)
+        self._wake(None if watchers is None else watchers.tasks)
 
     def wake_senders(self) -> None:
         """Only the first in line, who wakes the next in turn: one message may use up the room."""
@@ -344,26 +348,14 @@ class Core(Chain):
 
     def send(self, message: Any) -> None:
         """From any thread. The calling task gets any error, in place of the handlers."""
-        if not self.may_send_now():
-            self.ask(partial(self._send_for, current_sender()), message, SEND)
-        elif self.is_empty():
-            self._send(message)
+        if self.may_send_now():
+            self.perform_send(message)
         else:
-            self.run(self._send, message)
-
-    def _send(self, message: Any) -> None:
-        if self.connection.output is not _WRITING:  # It ended while this was on its way.
-            self.connection.lost_output |= type(message) is not bytes or len(message) > 0
-        had_sender, self.has_sender = self.has_sender, True
-        try:
-            self.write(message)
-        finally:
-            self.has_sender = had_sender
-        self.flush(None)
+            self.ask(partial(self._send_for, current_sender()), message, SEND)
 
     def _send_for(self, sender: object, message: Any) -> None:
         try:
-            self._send(message)
+            self.perform_send(message)
         except Exception as error:
             if self.send_errors is None:
                 self.send_errors = SendErrors()
@@ -371,48 +363,6 @@ class Core(Chain):
                 self.wake_receivers()  # One may be waiting for the answer to that message.
             else:
                 self.fire("exception_caught", (error,))
-
-    def send_file(self, region: FileRegion) -> None:
-        connection = self.connection
-        self.flush(None)
-        if connection.output is not _WRITING:
-            region.end(connection.error or ConnectionAbortedError("the output was closed"))
-        elif self.has_encoder():
-            self.open_outbox().file = region
-            connection.report_drain()
-        else:
-            connection.writer.add_region(region)
-            connection.follow_up_soon()
-
-    def withdraw_file(self, region: FileRegion) -> None:
-        if region.sent:
-            region.end(None)
-            return self._abort(True)
-        self.connection.withdraw(region)
-        if self.outbox is not None and self.outbox.file is region:
-            self.outbox.end_file(self)
-
-    def _encode_file(self, outbox: Outbox) -> None:
-        """The next piece, now that the connection has drained."""
-        connection, region = self.connection, outbox.file
-        assert region is not None
-        if connection.output is not _WRITING:
-            connection.lost_output = True
-            region.end(connection.error or ConnectionAbortedError("the channel was closed"))
-            sockets.reset_on_close(connection.sock)
-            connection.abort()
-        elif data := region.read():
-            try:
-                self._send(data)
-            except Exception as error:
-                region.failure = error
-                region.end(error)
-            else:
-                region.advance(len(data))
-        if region.failure is not None and region.sent:
-            connection.abort(region.failure)
-        if region.is_done:
-            outbox.end_file(self)
 
     def _after_file(self, fn: Callable[[Any], object], argument: Any, kind: int) -> bool:
         """Return whether it has to wait."""
@@ -465,8 +415,11 @@ class Core(Chain):
             self.drained = self._drain
             self._wake_watchers()
         else:
-            self.run(self._encode_file, self.outbox)
+            self._encode_file()
             self.connection.report_drain()
+
+    def _encode_file(self) -> None:
+        self.run(partial(files.encode_next, self), self.outbox)
 
     # ---- Ending. Any thread may call the first four. ----
 
@@ -567,7 +520,7 @@ class Core(Chain):
     def on_closed(self, error: BaseException | None) -> None:
         connection = self.connection
         if self.outbox is not None and self.outbox.file is not None:
-            self.run(self._encode_file, self.outbox)
+            self._encode_file()
         connection.reader.has_unused |= self.inbox is not None and self.inbox.weight > 0
         connection.release_socket()
         self.perform(self._tell_of_close, error, CALL)
@@ -601,68 +554,20 @@ class Core(Chain):
             drop_tracebacks(self.connection.error)
         with self._lock:
             self.is_closed = True
-            listeners, self._listeners = self._listeners, None
-            on_closed, self._on_closed = self._on_closed, None
-            stream = self._stream
+            stream, watchers = self._stream, self._watchers
         if stream is not None:
             weak = weakref.ref(stream)
             with self._lock:
                 self._stream = weak
         self._drop_input()
-        for listener in listeners or ():
-            listener(self)
+        if watchers is not None:
+            watchers.close(self, self.thread_id)
         self.wake_receivers()
         self.wake_senders()
-        self._wake_watchers()
-        if on_closed is not None:  # Last, so that its callbacks find the channel in no group.
-            on_closed()
 
     def _drop_input(self) -> None:
         if self.ending == _STREAM_CLOSE and self.inbox is not None and self.inbox.weight:
             self.inbox.take_raw(False)
-
-    # ---- Waiting for the end, from any thread ----
-
-    def close_future(self) -> Future[None]:
-        self.refuse_if_forked()
-        while True:
-            with self._lock:
-                known = self._close_future
-            future = None if known is None else known()
-            if future is not None:
-                return future
-            future = LazyFuture(self)
-            weak: weakref.ref[Future[None]] = weakref.ref(future)
-            with self._lock:
-                if self._close_future is known:
-                    self._close_future = weak
-                    return future
-
-    def call_when_done(self, on_closed: Callable[[], object]) -> bool:
-        """For the close future, once it is used. False if the channel has closed."""
-        with self._lock:
-            if not self.is_closed:
-                self._on_closed = on_closed
-            return not self.is_closed
-
-    def refuse_deadlock(self, call: str) -> None:
-        self.turn().jobs.refuse_deadlock(call)
-
-    def add_listener(self, listener: Callable[[Core], object]) -> bool:
-        """To be called as the channel closes. False if it already has."""
-        fresh: set[Callable[[Core], object]] = set()
-        with self._lock:
-            if not self.is_closed:
-                if self._listeners is None:
-                    self._listeners = fresh
-                self._listeners.add(listener)
-            return not self.is_closed
-
-    def remove_listener(self, listener: Callable[[Core], object]) -> None:
-        with self._lock:
-            if self._listeners is not None:
-                self._listeners.discard(listener)
-                self._listeners = self._listeners or None
 
     # ---- Errors ----
 

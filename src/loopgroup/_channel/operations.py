@@ -20,6 +20,7 @@ from .._socket.file_region import BinaryFile, FileRegion
 from .._socket.handshake import shake_hands
 from .._turn.executor import raise_if_cancelled
 from .._turn.turn import Turn
+from . import files
 from .core import Core
 from .errors import about, broken_error, closed_error, output_error
 from .stream_io import raise_send_error
@@ -98,7 +99,7 @@ def _require_open(core: Core) -> None:
 
 async def wait_drained(core: Core) -> None:
     number = core.ask_for_drain()
-    await wait_until(core.watchers(), lambda: core.drained >= number)
+    await wait_until(core.watchers().tasks, lambda: core.drained >= number)
 
 
 async def drain(core: Core) -> None:
@@ -233,9 +234,9 @@ async def send_file(core: Core, file: BinaryFile, offset: int, count: int | None
 
     def begin() -> None:
         region.on_done = finish
-        core.send_file(region)
+        files.begin(core, core.open_outbox(), region)
 
-    operation = _Operation(core, lambda: core.withdraw_file(region))
+    operation = _Operation(core, lambda: files.withdraw(core, core.open_outbox(), region))
     try:
         sent: int = await operation.perform(begin, order.OUTPUT)
     except interruptions():

@@ -78,7 +78,7 @@ class _Stream:
         channel's `close_timeout`. If cancelled, it tries one write and aborts.
         """
         core = self._core
-        watchers = core.watchers()
+        watchers = core.watchers().tasks
         self._begin_closing()
         try:
             await checkpoint()

@@ -66,6 +66,9 @@ cdef class Chain(Receiver):
     cpdef write(self, message)
     cpdef flush(self, _nothing)
     cpdef _write_and_flush(self, message)
+    cpdef perform_send(self, message)
+    @cython.locals(had_sender=bint)
+    cpdef _send(self, message)
     cpdef pass_close(self, _nothing)
     cpdef _catch(self, HandlerContext ctx, error)
     @cython.final

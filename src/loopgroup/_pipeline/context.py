@@ -395,6 +395,23 @@ class Chain(Receiver):
         self._write(self._writer, message)
         self._flush(self._flusher)
 
+    def perform_send(self, message: Any) -> None:
+        """Write and flush, inside run() or not. What an encoder raises is the caller's."""
+        if self._first is None:
+            self._send(message)
+        else:
+            self.run(self._send, message)
+
+    def _send(self, message: Any) -> None:
+        if self.connection.output is not _WRITING:  # It ended while this was on its way.
+            self.connection.lost_output |= type(message) is not bytes or len(message) > 0
+        had_sender, self.has_sender = self.has_sender, True
+        try:
+            self._write(self._writer, message)
+        finally:
+            self.has_sender = had_sender
+        self._flush(self._flusher)
+
     def pass_close(self, _nothing: None) -> None:
         self._close(_backwards(self._last, "close"))
 

@@ -150,7 +150,9 @@ class _Relay:
         """Neither copy would notice this close if both were waiting for the other peer."""
         if (sink := _core_under(direction.sink)) is not None:
             gone = sink.connection
-            await wait_until(sink.watchers(), lambda: sink.is_closed or gone.output is _BROKEN)
+            await wait_until(
+                sink.watchers().tasks, lambda: sink.is_closed or gone.output is _BROKEN
+            )
             opposite = next(each for each in self._directions if each is not direction)
             # If an idle timeout has given up on a stalled peer, that peer gets no more time.
             gives_up = not isinstance(gone.error, OSError) and opposite.is_seen_stalled()
