@@ -263,6 +263,10 @@ class Core(Chain):
         """Any thread. Nothing reaches the inbox afterwards that could be received."""
         return self.saw_eof or self.is_closed or self.ending == _STREAM_CLOSE
 
+    def is_delivering(self) -> bool:
+        """Any thread."""
+        return self.raw is not None
+
     def has_unreceived(self) -> bool:
         """Any thread. Or whether some is still due, for a receive that gave up."""
         reader = self.connection.reader

@@ -133,7 +133,7 @@ class _Share(Generic[C]):
         return None
 
     async def _is_sound(self, connection: C) -> bool:
-        if pooled.is_spent(connection):
+        if await pooled.is_spent(connection):
             return False
         if self._options.check is None:
             return True

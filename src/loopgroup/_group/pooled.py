@@ -11,6 +11,7 @@ from anyio.abc import SocketAttribute
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from .._channel.channel import Channel, channel_under, core_of
+from .._channel.operations import wait_drained
 from .._errors import PeerError, logger
 
 # How a dead connection shows, as opposed to a bug.
@@ -34,11 +35,13 @@ def require_closable(connection: object) -> None:
         )
 
 
-def is_spent(connection: object) -> bool:
+async def is_spent(connection: object) -> bool:
     """Whether it has closed, or has input that its next borrower would take for a reply."""
     if isinstance(connection, BufferedByteReceiveStream) and connection.buffer:
         return True
     if (channel := channel_under(connection)) is not None:
+        if core_of(channel).is_delivering():  # Its loop is still decoding the rest of that read.
+            await wait_drained(core_of(channel))
         if not channel.is_open or channel.is_input_shutdown or core_of(channel).has_unreceived():
             return True
         connection = channel  # Its loop may not yet have read what the kernel has.

@@ -149,10 +149,8 @@ class _Relay:
     async def _watch_sink(self, direction: _Direction) -> None:
         """Neither copy would notice this close if both were waiting for the other peer."""
         if (sink := _core_under(direction.sink)) is not None:
-            gone = sink.connection
-            await wait_until(
-                sink.watchers().tasks, lambda: sink.is_closed or gone.output is _BROKEN
-            )
+            gone, lot = sink.connection, sink.watchers().tasks
+            await wait_until(lot, lambda: sink.is_closed or gone.output is _BROKEN)
             opposite = next(each for each in self._directions if each is not direction)
             # If an idle timeout has given up on a stalled peer, that peer gets no more time.
             gives_up = not isinstance(gone.error, OSError) and opposite.is_seen_stalled()
