@@ -67,10 +67,10 @@ class SocketTransport(TransportBase):
     def extra(self) -> dict[str, Any]:
         """What get_extra_info() gives. It is filled when first asked for."""
         details, connection = self._details, self._connection
-        if "socket" not in details:
-            details.setdefault("sockname", connection.local_address)
-            details.setdefault("peername", connection.remote_address)
+        if "sockname" not in details:
             details.setdefault("socket", SocketView(connection.sock, self._adapter.share_socket))
+            details.setdefault("peername", connection.remote_address)
+            details.setdefault("sockname", connection.local_address)
         return details
 
     @extra.setter
