@@ -19,7 +19,8 @@ _to_protect: list[Callable[..., Any]] | None = []
 
 def exception_types(*names: str) -> tuple[type[BaseException], ...]:
     """For `except` and isinstance(). Before trio is imported, nothing can have raised them."""
-    module = sys.modules.get("trio")
+    if (module := sys.modules.get("trio")) is None:
+        return ()
     return tuple([getattr(module, name) for name in names if hasattr(module, name)])
 
 

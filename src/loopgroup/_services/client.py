@@ -6,6 +6,7 @@ import socket
 import ssl
 from collections.abc import Callable
 from contextvars import Context
+from logging import DEBUG
 
 import outcome
 
@@ -205,7 +206,8 @@ class Client(Receiver):
         channel, core = self._channel, core_of(self._channel)
         ours = _our_part(error, core.serial)
         if ours is None:
-            logger.debug("%r ended by its peer: %r", channel, error)
+            if logger.isEnabledFor(DEBUG):
+                logger.debug("%r ended by its peer: %r", channel, error)
             self._has_peer_failed = True
             return
         self._have_we_failed = True

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import traceback
 
+import anyio
+
 from .._bridge.waiter import in_trio
 from .._compat.anyio import backend_module
 from .wrong_thread import SHARING_REMEDY
@@ -35,6 +37,8 @@ _NO_ASYNCIO_TASK = ("no running event loop", "cannot create weak reference to 'N
 
 def explain_sharing(error: BaseException) -> None:
     """Add a note to each error of that kind, however deep in a group or behind a wrapper."""
+    if isinstance(error, anyio.BrokenResourceError) and isinstance(error.__cause__, OSError):
+        return  # A reset, which is how many a served handler ends.
     seen: set[int] = set()
     unseen = [error]
     while unseen:
