@@ -2,7 +2,8 @@ cimport cython
 
 from .._interrupts cimport get_ident
 
-cdef object Future, running_loop, trio, _YIELD_TO_ASYNCIO
+cdef object Future, current_asyncio_task, running_library, running_loop, trio, _YIELD_TO_ASYNCIO
+cdef dict modules
 
 cdef class Waiter
 

@@ -9,6 +9,7 @@ from asyncio import Future, InvalidStateError, get_running_loop
 from asyncio import current_task as current_asyncio_task
 from collections.abc import Awaitable, Callable
 from contextvars import Context
+from sys import modules
 from typing import Any
 
 from sniffio import thread_local as running_library
@@ -113,7 +114,8 @@ _hosts = _Hosts()
 
 
 def in_trio() -> bool:
-    return running_library.name == "trio"
+    # The first look spares a program without trio the second, which costs ten times as much.
+    return "trio" in modules and running_library.name == "trio"
 
 
 def running_task() -> object:

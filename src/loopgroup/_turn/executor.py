@@ -11,7 +11,7 @@ from typing import Any, Literal, ParamSpec, TypeVar, TypeVarTuple, overload
 from .. import _trio as trio
 from .._bridge.cancellation import wait_for
 from .._bridge.future import CallbackRunner, Future, ScheduledFuture
-from .._bridge.waiter import ThreadWaiter, Waiter, in_trio, running_task
+from .._bridge.waiter import ThreadWaiter, in_trio, new_waiter, running_task
 from .._checks import require_function, require_number, require_seconds
 from .._compat.anyio import asyncio_checkpoint_if_cancelled
 from .._interrupts import protected
@@ -207,7 +207,7 @@ def run_on(
     discard: Callable[[Any], Any] | None = None,
 ) -> Coroutine[Any, Any, Any]:
     """Queue the job now. The caller must await what this returns."""
-    waiter = Waiter()
+    waiter = new_waiter(None)
     job = Job(turn.jobs, fn, args)
     job.on_end = waiter.wake
     job.origin = running_task()
