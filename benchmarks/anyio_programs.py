@@ -184,7 +184,7 @@ async def measure(program, seconds):
     async with contextlib.asynccontextmanager(program)() as batch:
         await batch()
         count, began, cpu_before = 0, time.perf_counter(), time.process_time()
-        while (elapsed := time.perf_counter() - began) < seconds:
+        while (elapsed := time.perf_counter() - began) < seconds or not count:
             count += await batch()
         return {"rate": count / elapsed, "cpu_us": (time.process_time() - cpu_before) / count * 1e6}
 
