@@ -33,7 +33,7 @@ LEAVES = {
     "wait": 1,
     "set": 1,
 }
-BLOCKS = {"scope": 6, "timeout": 1, "clean_up": 3, "swallow": 1, "catch": 1}
+BLOCKS = {"scope": 6, "timeout": 1, "clean_up": 3, "swallow": 1, "catch": 1, "start": 4}
 GROUPS = {"group": 5, "native_group": 1}
 
 
@@ -69,7 +69,7 @@ class Run:
     def __init__(self, make, log):
         self.make = make
         self.log = log
-        self.scopes, self.tasks = [], []
+        self.scopes, self.tasks, self.groups = [], [], []
         self.lock, self.event = anyio.Lock(), anyio.Event()
 
     async def block(self, steps):
@@ -174,18 +174,30 @@ class Run:
         except Exception as error:
             return describe(error)
 
-    async def do_group(self, a, b, c, body, *children):
-        async def starting(before, after, task_status):
-            await self.task(before)
-            if c:
-                task_status.started(c)
-            await self.block(after)
+    async def starting(self, steps, value, task_status):
+        await self.task(steps[:1])
+        if value:
+            task_status.started(value)
+        await self.block(steps[1:])
 
+    async def do_start(self, a, b, c, child):
+        """Into any group so far, from under scopes that are not that group's."""
+        if not self.groups:
+            return await self.block(child)
+        group = self.pick(self.groups, a % 2)
+        if b < 3:
+            return group.start_soon(self.task, child).status.name
+        with anyio.move_on_after(b % 3 + 1):
+            await group.start(self.starting, child, c)
+            await anyio.sleep(a % 4)
+
+    async def do_group(self, a, b, c, body, *children):
         async with self.make(anyio.create_task_group) as group:
             self.scopes.append(group.cancel_scope)
+            self.groups.append(group)
             handles = [group.start_soon(self.task, child) for child in children[a < 4 :]]
             if a < 4:
-                await group.start(starting, children[0][:1], children[0][1:])
+                await group.start(self.starting, children[0], c)
             if b == 0 and handles:
                 handles[0].cancel()
             await self.block(body)
