@@ -9,6 +9,7 @@ from importlib.metadata import version
 import anyio
 import anyio.lowlevel
 import pytest
+import trio
 from support import needs_our_backend
 
 import loopgroup
@@ -31,6 +32,14 @@ def test_our_asyncio_loops_get_ours_and_no_other_loop_does(make_group):
     assert make_group(1, library="trio").submit(whose_backend).result() == "anyio"
     assert run_on(asyncio.SelectorEventLoop) == "anyio"
     assert anyio.run(whose_backend, backend="trio") == "anyio"
+
+
+def test_trio_keeps_its_backend_inside_a_task_of_ours():
+    async def nested():
+        return trio.run(whose_backend)
+
+    with asyncio.Runner(loop_factory=loopgroup.new_event_loop) as runner:
+        assert runner.run(nested()) == "anyio"
 
 
 def test_the_variable_chooses_anyios_own(monkeypatch):

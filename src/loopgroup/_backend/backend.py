@@ -7,14 +7,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._compat.anyio import AsyncIOBackend, replace_table
+from .._compat.anyio import AsyncIOBackend, replace_lookup, replace_table
 from .._tasks import checkpoints, info, locks
 from .._tasks.scope import new_scope
 from .._tasks.task_group import TaskGroup
 from .._tasks.tree import LoopTasks
 from . import adapters, from_thread, threads, twins
 from .sockets import datagrams, listeners, opening, unix
-from .table import BackendTable
+from .table import BackendTable, find_backend
 
 _Inherited: Any = AsyncIOBackend  # Its methods are class methods, and ours need no class.
 
@@ -75,3 +75,4 @@ def attach(loop: Any) -> None:
 adapters.install()
 twins.install()
 replace_table(BackendTable())
+replace_lookup(find_backend)

@@ -2,7 +2,10 @@ cimport cython
 
 from .._tasks.tree cimport running_tasks
 
-cdef object running_loop
+cdef object current_task, running_library, running_loop, stock_lookup
+
+@cython.locals(is_in_task=bint)
+cpdef find_backend(asynclib_name=*)
 
 @cython.final
 cdef class BackendTable(dict):

@@ -2,10 +2,25 @@
 
 from __future__ import annotations
 
+from asyncio import current_task
 from typing import Any
 
+from sniffio import thread_local as running_library
+
+from .._compat.anyio import stock_lookup
 from .._compat.asyncio import running_loop
 from .._tasks.tree import running_tasks
+
+
+def find_backend(asynclib_name: str | None = None) -> Any:
+    """A short cut for a task on our loop. anyio's way to the table takes three Python calls."""
+    loop = running_loop()
+    if loop is not None and asynclib_name is None:
+        backend = getattr(loop, "loopgroup_backend", None)
+        is_in_task = backend is not None and current_task(loop) is not None
+        if is_in_task and running_library.name != "trio":  # A task can call trio.run().
+            return backend
+    return stock_lookup(asynclib_name)
 
 
 class BackendTable(dict):  # type: ignore[type-arg]

@@ -10,6 +10,7 @@ cdef class ParkingLot:
     cdef cython.pymutex _lock
     cdef Waiter _first, _last  # Holding _lock.
     cdef Py_ssize_t _count
+    cpdef bint is_empty(self) noexcept
     cpdef Waiter enter(self, Host host=*)
     @cython.locals(place=int)
     cpdef leave(self, Waiter waiter)

@@ -40,6 +40,10 @@ class ParkingLot:
         with self._lock:
             return self._count
 
+    def is_empty(self) -> bool:
+        """A snapshot. True can be trusted under a lock that every caller of append() takes."""
+        return not self._count
+
     def enter(self, host: Host | None = None) -> Waiter:
         """Put the calling task in line. It must then `wait()`, or `leave()`."""
         waiter = new_waiter(host)

@@ -10,6 +10,7 @@ from operator import attrgetter
 from types import FrameType
 from typing import Any
 
+from anyio import lowlevel
 from anyio.lowlevel import checkpoint_if_cancelled
 
 # What our backend needs. It is not used if one of these is missing.
@@ -18,7 +19,7 @@ try:
     from anyio._backends._asyncio import AsyncIOBackend as AsyncIOBackend
     from anyio._backends._asyncio import CancelScope as _StockScope
     from anyio._backends._asyncio import TaskGroup as _StockTaskGroup
-    from anyio._core import _eventloop
+    from anyio._core import _eventloop, _tasks
     from anyio._core import _synchronization as _sync
     from anyio._core._eventloop import loaded_backends as _stock_table
     from anyio._core._eventloop import threadlocals as threadlocals
@@ -26,6 +27,7 @@ try:
     from anyio.abc._tasks import get_callable_name as get_callable_name
     from anyio.abc._tasks import get_coro_name as get_coro_name
 
+    stock_lookup: Callable[[str | None], Any] = _eventloop.get_async_backend
     StockScope: Any = _StockScope
     StockTaskGroup: Any = _StockTaskGroup
     # A scope that is never entered under anyio's own backend has no use for this slot.
@@ -97,6 +99,12 @@ def replace_table(table: dict[str, Any]) -> None:
     """Have anyio look its backends up in `table`, which gains those that it has loaded."""
     table.update(_stock_table)
     _eventloop.loaded_backends = table
+
+
+def replace_lookup(lookup: Callable[..., Any]) -> None:
+    """In the modules that look the backend up most often. `lookup` must agree with the table."""
+    for module in (lowlevel, _eventloop, _sync, _tasks):
+        vars(module)["get_async_backend"] = lookup
 
 
 def is_entered(stock_scope: Any) -> bool:

@@ -129,7 +129,7 @@ class Permits:
             raise WouldBlock
 
     def try_take(self, borrower: object) -> bool:
-        if self._claims is not None and borrower in self._claims:
+        if self._claims and borrower in self._claims:
             raise RuntimeError(self._already_held)
         with self._mutex:
             if not self._is_free():
@@ -158,7 +158,7 @@ class Permits:
 
     def _is_free(self) -> bool:
         """Holding the mutex. Only in the middle of _serve() is one free while tasks wait."""
-        return self._taken < self._total and not len(self._line)
+        return self._taken < self._total and self._line.is_empty()
 
     def _serve(self, returned: int, is_bounded: bool) -> bool:
         """Take `returned` permits back, and hand all that are free to those in line."""
@@ -172,7 +172,7 @@ class Permits:
                 if is_bounded and self._taken <= self._least_taken:
                     return False
                 self._taken -= returned
-                if self._taken < self._total:
+                if self._taken < self._total and not self._line.is_empty():
                     ticket = self._line.pop()  # type: ignore[assignment]
                 if ticket is None:
                     return True
