@@ -92,6 +92,18 @@ def test_with_an_anyio_that_does_not_suit_it_steps_aside_with_one_line(change, l
     assert logged.startswith(line)
 
 
+def test_that_line_waits_for_a_loop_to_run():
+    """Or it would stand above the one line that says why a server did not start."""
+    change = (
+        "importlib.metadata.version = lambda name: '4.160.0'\n"
+        "import loopgroup; loopgroup.new_event_loop().close(); logging.info('made')"
+    )
+    command = [sys.executable, "-c", PROGRAM.format(change=change)]
+    environment = {**os.environ, "LOOPGROUP_ANYIO": "auto"}
+    child = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert [line.split()[1] for line in child.stderr.splitlines()] == ["made", "anyio"]
+
+
 @pytest.mark.parametrize(
     ("value", "words"),
     [

@@ -85,7 +85,9 @@ class _ReadinessHandle(Handle):
 class AsyncioLoop(TransportLoop):
     """A complete asyncio loop whose turn is loopgroup's."""
 
-    choose_backend: ClassVar[Callable[[AsyncioLoop], None]]  # Set at import, by the layer above.
+    # Set at import, by the layer above.
+    choose_backend: ClassVar[Callable[[AsyncioLoop], None]]
+    log_backend: ClassVar[staticmethod[[], None]]
 
     def __init__(self, turn: Turn) -> None:
         self.turn = turn
@@ -119,6 +121,7 @@ class AsyncioLoop(TransportLoop):
     def run_forever(self) -> None:
         if self.is_closed() or self.is_running() or running_loop() is not None:
             super().run_forever()  # It says what is wrong.
+        self.log_backend()
         self.turn.begin(stopping=self._is_stop_pending)
         self.turn.callbacks.thread_id = threading.get_ident()
         try:

@@ -5,6 +5,7 @@ Nothing of anyio's is changed, and our backend is not imported, until the first 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from typing import Any
@@ -19,12 +20,20 @@ TESTED_RELEASES = ("4.16", "4.17")
 _VARIABLE = "LOOPGROUP_ANYIO"
 _CONSEQUENCE = "loopgroup's loops use anyio's own backend"
 
+_notices: list[str] = []  # Any thread, one list operation at a time.
+
 
 def choose_backend(loop: Any) -> None:
     if _reason_for_stock() is None:
         from .backend import attach
 
         attach(loop)
+
+
+def log_choice() -> None:
+    """Only once a loop runs, so that a server which fails to start says nothing but why."""
+    with contextlib.suppress(IndexError):
+        logger.info("%s", _notices.pop())
 
 
 def describe_choice() -> str:
@@ -48,7 +57,7 @@ def _incompatibility() -> str | None:
     version = _anyio_version()
     if ".".join(version.split(".")[:2]) not in TESTED_RELEASES:
         reason = f"loopgroup's is tested only with anyio {', '.join(TESTED_RELEASES)}"
-        logger.info("anyio %s runs on its own backend, because %s", version, reason)
+        _notices.append(f"anyio {version} runs on its own backend, because {reason}")
         return reason
     for project, missing in [("anyio", anyio_names.MISSING), ("asyncio", asyncio_tasks.MISSING)]:
         if missing is not None:
