@@ -3,15 +3,17 @@
 import asyncio
 import collections
 import contextlib
+import contextvars
 import gc
 import io
+import socket
 import ssl
 import weakref
 
 import anyio
 import pytest
 from channel_support import Echo, adding, dial, read_to_eof, reset, settle
-from support import BACKSTOP, block_until, echo, serving, until
+from support import BACKSTOP, block_until, echo, serving, tcp_pair, until
 from tls_support import client_context, server_context
 
 import loopgroup
@@ -21,6 +23,7 @@ from loopgroup.handlers import IdleStateHandler
 pytestmark = pytest.mark.anyio
 
 ENDINGS = ["eof", "reset", "junk"]
+current = contextvars.ContextVar("current")
 
 
 @contextlib.contextmanager
@@ -31,6 +34,9 @@ def no_cycles(group):
         yield
         for loop in group.loops:
             settle(loop)
+        # Without the GIL, what another thread let go is freed when its maker next runs bytecode.
+        for loop in group.loops * 2:
+            loop.submit(lambda: None).result(BACKSTOP)
         gc.set_debug(gc.DEBUG_SAVEALL)
         gc.collect()
         kinds = collections.Counter(type(each).__qualname__ for each in gc.garbage)
@@ -63,6 +69,7 @@ class EchoProtocol(asyncio.Protocol):
     def connection_made(self, transport):
         self.transport = transport
         transport.get_extra_info("socket")
+        current.set(self)
 
     def data_received(self, data):
         self.transport.write(data)
@@ -75,6 +82,7 @@ class Closer(loopgroup.ChannelHandler):
 
 
 def lines(channel):
+    current.set(channel)
     channel.pipeline.add_last(IdleStateHandler(60), LineDecoder(99), TextCodec())
 
 
@@ -143,6 +151,82 @@ async def test_connections_that_we_make_and_relay(group, loop, is_tls):
             for ending in ENDINGS:
                 visit(front, None, ending)
             block_until(lambda: front.statistics().connections + back.statistics().connections == 0)
+
+
+@pytest.mark.parametrize("preamble", ["a PROXY header", "a name"])
+async def test_a_connection_that_is_refused_for_its_first_bytes(group, preamble):
+    options = (
+        {"tls": {None: server_context()}} if preamble == "a name" else {"proxy_protocol": True}
+    )
+    async with serving(group.serve_tcp, echo, **options) as server:
+        with no_cycles(group):
+            visit(server, None, "junk")
+            block_until(lambda: not server.statistics().connections)
+
+
+async def connect_to_silence(group, channel):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        await group.connect_tcp(
+            *listener.getsockname(), tls=client_context(), handshake_timeout=0.001
+        )
+
+
+async def connect_to_nothing(group, channel):
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        await group.connect_tcp(*bound.getsockname())
+
+
+async def start_tls_in_vain(group, channel):
+    await channel.start_tls(server_context(), server_side=True, handshake_timeout=0.001)
+
+
+async def move_too_late(group, channel):
+    channel.abort()
+    await channel.move_to(group.next())
+
+
+async def send_nonsense_and_drain(group, channel):
+    await channel.messages().send(object())
+    await channel.drain()
+
+
+async def send_nonsense_and_close(group, channel):
+    await channel.messages().send(object())
+    await channel.messages().aclose()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        *(connect_to_silence, connect_to_nothing, start_tls_in_vain, move_too_late),
+        *(send_nonsense_and_drain, send_nonsense_and_close),
+    ],
+)
+async def test_a_call_that_fails(group, call):
+    async def attempt():
+        ours, theirs = tcp_pair()
+        with theirs:
+            channel = await group.register(ours)
+            try:
+                await call(group, channel)
+            except (OSError, TypeError, anyio.ClosedResourceError):
+                return True
+            finally:
+                await channel.close()
+
+    with no_cycles(group):
+        assert await attempt()
+
+
+def test_an_asyncio_datagram_endpoint(group, loop):
+    async def open_and_close():
+        running = asyncio.get_running_loop()
+        made = await running.create_datagram_endpoint(asyncio.DatagramProtocol, ("127.0.0.1", 0))
+        made[0].close()
+
+    with no_cycles(group):
+        loop.submit(open_and_close).result(BACKSTOP)
 
 
 async def test_a_closed_stream_lets_go_of_what_it_never_received(loop, ours, theirs):

@@ -1,7 +1,10 @@
 """What waits for a channel's loop, or behind a file: its order, and its place in the limits."""
 
+import contextlib
 import gc
 import io
+import select
+import socket
 import subprocess
 import sys
 import textwrap
@@ -194,3 +197,121 @@ def test_weighing_a_message_does_not_ask_the_collector():
     """
     command = [sys.executable, "-c", textwrap.dedent(source)]
     assert subprocess.check_output(command, timeout=6 * BACKSTOP) == b"b'x'\n"
+
+
+@pytest.mark.parametrize("call", ["flush", "drain"])
+async def test_a_second_flush_covers_a_job_that_wrote_after_the_first(loop, ours, theirs, call):
+    async def flush():
+        channel.flush() if call == "flush" else await channel.drain()
+
+    channel = await loop.register(ours)
+    async with anyio.create_task_group() as tasks:
+        with parked(loop):
+            for message in (b"1", b"2"):
+                loop.execute(channel.write, message)
+                tasks.start_soon(flush)
+                await anyio.wait_all_tasks_blocked()
+    assert read_exactly(theirs, 2) == b"12"
+
+
+async def start_file(loop, ours, *handlers):
+    """Return a channel, and the future of a file that its peer has stopped taking."""
+    channel = await loop.register(ours, adding(*handlers))
+    sending = loop.submit(channel.messages().send_file, io.BytesIO(BIG))
+    await until(lambda: channel.pending_bytes)
+    return channel, sending
+
+
+async def test_a_handlers_close_reaches_the_encoders_after_the_file(loop, ours, theirs):
+    class Trailer(Encoder):
+        def close(self, ctx):
+            ctx.write_and_flush(b"the end")
+            ctx.close()
+
+    class Closer(loopgroup.ChannelHandler):
+        def user_event(self, ctx, event):
+            ctx.close()
+
+    class Source(loopgroup.ChannelHandler):
+        def handler_added(self, ctx):
+            self.ctx = ctx
+
+    await start_file(loop, ours, source := Source(), Trailer(), Closer())
+    await loop.run(source.ctx.fire_user_event, None)
+    assert read_to_eof(theirs).removeprefix(BIG)[:9] == b"the end"
+
+
+async def test_a_handler_that_only_takes_flushes_writes_behind_a_file(loop, ours, theirs):
+    class Answer(loopgroup.ChannelHandler):
+        def channel_read(self, ctx, data):
+            ctx.write(data)
+            ctx.flush()
+            has_answered.set()
+
+        def flush(self, ctx):
+            ctx.flush()
+
+    has_answered = threading.Event()
+    channel, _ = await start_file(loop, ours, Encoder(), Answer())
+    theirs.sendall(b"ping")
+    assert has_answered.wait(BACKSTOP) and channel.pending_bytes < len(BIG) / 4
+    assert read_exactly(theirs, len(BIG) + 4).removeprefix(BIG)[:9] == b"ping"
+
+
+async def test_a_write_made_at_the_news_of_room_follows_those_behind_a_file(loop, ours, theirs):
+    class Shrink(loopgroup.ChannelHandler):
+        def write(self, ctx, message):
+            ctx.write(message[0].encode() if isinstance(message, str) else message)
+
+    class Eager(loopgroup.ChannelHandler):
+        def channel_writability_changed(self, ctx):
+            if ctx.channel.is_writable and is_armed.is_set():
+                is_armed.clear()
+                ctx.write_and_flush("3")
+
+    def write():
+        channel.write_and_flush("1" * MIB)
+        channel.write_and_flush("2")
+        is_armed.set()
+
+    is_armed = threading.Event()
+    channel, _ = await start_file(loop, ours, Shrink(), Eager())
+    await loop.run(channel.set_water_marks, MIB // 2, MIB // 2)
+    await loop.run(write)
+    assert read_exactly(theirs, len(BIG) + 3)[-3:] == b"123"
+
+
+@pytest.mark.parametrize("encoders", [0, 1])
+async def test_a_reply_outlasts_a_file_that_breaks_during_a_pause(loop, ours, theirs, encoders):
+    channel = await loop.register(ours, adding(*[Encoder()] * encoders))
+    stream = channel.stream()
+    await loop.run(setattr, channel, "auto_read", False)
+    theirs.sendall(b"too large")
+    theirs.close()
+    with pytest.raises(anyio.BrokenResourceError):
+        await stream.send_file(io.BytesIO(BIG))
+    await loop.run(setattr, channel, "auto_read", True)
+    assert await stream.receive() == b"too large"
+
+
+async def test_nothing_follows_the_part_of_a_file_that_was_cancelled(loop, tmp_path):
+    def empty_the_socket():
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                theirs.recv(MIB, socket.MSG_DONTWAIT)
+
+    (path := tmp_path / "zeros").write_bytes(bytes(4 * MIB))
+    ours, theirs = socket.socketpair()
+    with theirs, path.open("rb") as file:
+        stream = (await loop.register(ours)).stream()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(stream.send_file, file)
+            await until(lambda: select.select([theirs], [], [], 0)[0])
+            stream.channel.write_and_flush(b"the next message")
+            settle(loop)
+            with parked(loop):
+                loop.execute(empty_the_socket)
+                tasks.cancel_scope.cancel()
+                with anyio.CancelScope(shield=True):
+                    await anyio.wait_all_tasks_blocked()
+        assert read_to_eof(theirs).strip(b"\0") == b""

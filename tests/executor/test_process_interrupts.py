@@ -49,9 +49,12 @@ async def main():
     async with loopgroup.EventLoopGroup(1) as group:
         channel, members = await group.register(ours), loopgroup.ChannelGroup()
         gc.callbacks.append(finalize)
-        gc.set_threshold(1, 1000, 1000)
+        # Without the GIL, Python counts objects 512 at a time, and but for this 0 it would not
+        # collect until the heap had grown by a quarter.
+        gc.set_threshold(1, 0, 1000)
         async with channel.stream() as stream:
             for _ in range(50):
+                kept.extend([[] for _ in range(100)])
                 members.add(channel)
                 members.broadcast(b"x")
                 members.discard(channel)
@@ -61,7 +64,7 @@ async def main():
         gc.callbacks.remove(finalize)
     theirs.close()
 
-collections = []
+collections, kept = [], []
 faulthandler.dump_traceback_later(20, exit=True)
 anyio.run(main, backend=sys.argv[1])
 print(len(collections))

@@ -5,10 +5,10 @@ from .._turn.callbacks cimport Callbacks, call_with_in
 cdef int BY_CLOSE, BY_SENDFILE, BY_USER
 
 cdef class ProtocolAdapter(Receiver):
-    cdef readonly object loop, context  # Set once.
+    cdef readonly object loop  # Set once.
     cdef Connection _connection  # Set once.
     cdef Callbacks _callbacks  # Set once.
-    cdef object _protocol, _transport  # Loop thread only.
+    cdef object context, _protocol, _transport  # Loop thread only.
     cdef public object after_close, on_error  # Loop thread only.
     cdef public double close_timeout
     cdef public bint is_close_pending, can_half_close, has_written_eof, is_sending_file

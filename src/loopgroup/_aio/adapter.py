@@ -24,10 +24,10 @@ class ProtocolAdapter(Receiver):
     def __init__(self, loop: Any, connection: Connection, transport: Any, context: Context) -> None:
         # Set once, so any thread may read them.
         self.loop = loop
-        self.context = context
         self._connection = connection
         self._callbacks = connection.turn.callbacks
         # Loop thread only: compiled, a read from another could meet an object being freed.
+        self.context = context
         self._transport = transport
         self._protocol: Any = None
         self.after_close: Callable[[], None] | None = None
@@ -186,6 +186,7 @@ class ProtocolAdapter(Receiver):
             after_close = self.after_close
             self.set_protocol(None)
             self._transport = self.after_close = self.on_error = None
+            self.context = Context() if self.context else self.context  # It may lead back here.
             if after_close is not None:
                 after_close()
 

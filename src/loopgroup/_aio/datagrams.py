@@ -6,6 +6,7 @@ Loop thread only, except for is_reading(), and for sendto() and send_gathered(),
 from __future__ import annotations
 
 import socket
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -40,6 +41,10 @@ class DatagramBatches:
         # The loop's thread sets these flags, and any thread may read them.
         self._is_gathering = self._is_queued = False
         self.is_paused = False
+
+    def spent(self) -> DatagramBatches:
+        """An empty one, for a transport that has closed, which it does not keep alive."""
+        return DatagramBatches(self._turn, self._sock, weakref.proxy(self._transport), _drop)
 
     def is_reading(self) -> bool:
         return not (self.is_paused or self._transport.is_closing())
@@ -103,3 +108,7 @@ class DatagramBatches:
         for data, address in batch[sent:]:
             self._send_alone(data, address)
         self._is_gathering = was_gathering and not self._transport.is_closing()
+
+
+def _drop(data: Any, address: Any) -> None:
+    pass

@@ -39,7 +39,7 @@ class _IpDatagramTransport(DatagramHooks, _DatagramTransport):  # type: ignore[m
         super().__init__(loop, sock, *args)
         self._batches = DatagramBatches(loop.turn, sock, self, super().sendto)
         self.sendto = self._batches.sendto  # Saves a frame a datagram.
-        self._watch = partial(loop.watch_reads, sock.fileno(), self.read_ready)
+        self._watch = partial(loop.watch_reads, sock.fileno())
         self._unwatch = partial(loop.unwatch_reads, sock.fileno())
 
     def read_ready(self) -> None:
@@ -50,6 +50,11 @@ class _IpDatagramTransport(DatagramHooks, _DatagramTransport):  # type: ignore[m
 
     def before_force_close(self) -> None:
         self._batches.send_gathered()
+
+    def after_close(self) -> None:
+        """Cut the references that lead back here."""
+        self._batches = self._batches.spent()
+        self.sendto = self._batches.sendto
 
     # Before Python 3.11.4, asyncio's own has none of the next three.
 
@@ -66,7 +71,7 @@ class _IpDatagramTransport(DatagramHooks, _DatagramTransport):  # type: ignore[m
     def resume_reading(self) -> None:
         if self._batches.is_paused and not self.is_closing():
             self._batches.is_paused = False
-            self._watch()
+            self._watch(self.read_ready)
             self._batches.resume()
 
     def get_write_buffer_size(self) -> int:

@@ -227,7 +227,10 @@ async def wait_for(
         ending = work.take_ending()
     if ending is None:
         raise concurrent.futures.CancelledError("the work was cancelled on its loop")
-    return ending.value if type(ending) is outcome.Value else ending.unwrap()  # Saves two calls.
+    try:
+        return ending.value if type(ending) is outcome.Value else ending.unwrap()  # Saves calls.
+    finally:
+        del ending  # An error's traceback leads to this frame.
 
 
 @protected

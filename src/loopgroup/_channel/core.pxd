@@ -41,8 +41,9 @@ cdef class Core(Chain):
     cpdef refuse_if_forked(self)
     @cython.locals(outbox=Outbox)
     cpdef bint ask(self, fn, argument, int kind) except -1
-    @cython.locals(last=Request)
     cpdef bint post(self, fn, argument, int kind) except -1
+    @cython.locals(last=Request, is_same=bint)
+    cdef Request _same_request(self, fn)
     cpdef run_outbox(self, double until)
     cpdef bint is_outbox_empty(self) except -1
     @cython.locals(fresh=Outbox)
@@ -80,6 +81,7 @@ cdef class Core(Chain):
     cdef _advance(self, int ending)
     @cython.locals(connection=Connection)
     cpdef _close_within(self, timeout)
+    cpdef bint holds_close(self, close) except -1
     cdef double _stall_limit(self) except? -1
     cpdef close_socket(self, _nothing)
     @cython.locals(connection=Connection)

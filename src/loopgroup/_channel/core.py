@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from .. import _clock
 from .._bridge.future import Future
 from .._bridge.parking_lot import ParkingLot
-from .._errors import PeerError, drop_tracebacks, logger
+from .._errors import PeerError, logger
 from .._interrupts import protected
 from .._locks import Lock, is_interpreted
 from .._pipeline.context import Action, Chain
@@ -146,11 +146,19 @@ class Core(Chain):
     def post(self, fn: Action, argument: Any, kind: int) -> bool:
         """Like ask(), but never at once."""
         self.refuse_if_forked()
-        last = self.open_outbox().last() if kind == FLUSH else None
-        if last is not None and last.fn == fn:
-            return True  # Or cancelled waits for room would pile up behind a busy loop.
+        if kind == FLUSH and self._same_request(fn) is not None:
+            return True
         is_posted: bool = _post(self, Request(fn, argument, kind))
         return is_posted
+
+    def _same_request(self, fn: Action) -> Request | None:
+        """One that will do for another, so that cancelled waits do not pile up behind a busy loop.
+
+        Nothing may have come after it, not even a job, since that may write.
+        """
+        last = None if self.outbox is None or self.is_closed else self.outbox.last()
+        is_same = last is not None and last.fn == fn and last.asked_at > self.turn().jobs.newest_at
+        return last if is_same else None
 
     def run_outbox(self, until: float) -> None:
         if self.outbox is not None:
@@ -392,9 +400,8 @@ class Core(Chain):
     def ask_for_drain(self) -> int:
         """From any thread. Return the number that `drained` will reach."""
         self.refuse_if_forked()
-        last = None if self.outbox is None else self.outbox.last()
-        if last is not None and last.fn == self._begin_drain:
-            return int(last.argument)  # Or cancelled waits would pile up behind a busy loop.
+        if (same := self._same_request(self._begin_drain)) is not None:
+            return int(same.argument)
         with self._lock:
             self._drains = number = self._drains + 1
         return number if self.ask(self._begin_drain, number, FOLLOWS) else 0
@@ -470,23 +477,26 @@ class Core(Chain):
         self._has_deadline |= timeout is not None
         if connection.closing:
             self.close_socket(None)
-        elif self._after_file(self._close_within, None, CLOSE):
-            closing.set_limit(connection, Limit.STALL, self._stall_limit())
-        else:
+        elif not self.holds_close(self._close_within):
             self.pass_close(None)
             if not connection.closing:  # A handler is holding it back, perhaps to say goodbye.
                 closing.set_limit(connection, Limit.HANDLER, self._stall_limit())
         if timeout is not None:
             closing.set_limit(connection, Limit.TOTAL, timeout)
 
+    def holds_close(self, close: Callable[[None], object]) -> bool:
+        if self.connection.closing or not self._after_file(close, None, CLOSE):
+            return False
+        self._advance(_CLOSE)
+        closing.set_limit(self.connection, Limit.STALL, self._stall_limit())
+        return True
+
     def _stall_limit(self) -> float:
         return inf if self._has_deadline else self.close_timeout
 
     def close_socket(self, _nothing: None) -> None:
         self._advance(_CLOSE)
-        if not self.connection.closing and self._after_file(self.close_socket, None, CLOSE):
-            closing.set_limit(self.connection, Limit.STALL, self._stall_limit())
-        else:
+        if not self.holds_close(self.close_socket):
             closing.close(self.connection, self._stall_limit())
 
     def on_loop_closing(self) -> bool:
@@ -554,8 +564,7 @@ class Core(Chain):
         """Cut every reference that leads back here, and tell those who wait."""
         self.handle = self.service = self.downstream = None
         self.drained = self._drain
-        if isinstance(self.connection.error, PeerError):
-            drop_tracebacks(self.connection.error)
+        self.context = Context() if self.context else self.context
         with self._lock:
             self.is_closed = True
             stream, watchers = self._stream, self._watchers

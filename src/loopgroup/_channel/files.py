@@ -32,7 +32,8 @@ def encode_next(chain: Chain, outbox: Outbox) -> None:
     if connection.output is not Output.OPEN:
         connection.lost_output = True
         region.end(connection.error or ConnectionAbortedError("the channel was closed"))
-        _reset(chain)
+        if connection.output is not Output.BROKEN:  # The peer's last bytes may yet be read.
+            _reset(chain)
     elif data := region.read():
         try:
             chain.perform_send(data)
@@ -50,6 +51,8 @@ def encode_next(chain: Chain, outbox: Outbox) -> None:
 def withdraw(chain: Chain, outbox: Outbox, region: FileRegion) -> None:
     if region.sent:  # What followed would be taken for the rest of it.
         region.end(None)
+        chain.connection.writer.discard(None, True)
+        chain.connection.lost_output = True
         return _reset(chain)
     chain.connection.withdraw(region)
     if outbox.file is region:

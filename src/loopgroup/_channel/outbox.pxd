@@ -58,7 +58,7 @@ cdef class Outbox:
     cdef _run(self, Chain chain, Request request)
     cpdef arrive(self, Chain chain)
     @cython.locals(has_room=bint)
-    cdef _follow_congestion(self, Chain chain)
+    cdef _follow_backlog(self, Chain chain)
     cdef bint blocks(self, int kind) except -1
     cdef hold(self, Chain chain, Request request)
     cdef _hold(self, Request request)

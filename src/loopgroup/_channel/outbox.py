@@ -177,6 +177,8 @@ class Outbox:
                 self._hold(request)
             else:
                 self._run(chain, request)
+            if request.weight:
+                self._follow_backlog(chain)
 
     def _run(self, chain: Chain, request: Request) -> None:
         outer, self._running = self._running, request.kind
@@ -187,16 +189,14 @@ class Outbox:
         finally:
             if chain.is_owner():
                 self._running, self._floor = outer, 0
-        if request.weight:
-            self._connection.check_backlog()
-            self._follow_congestion(chain)
 
     def arrive(self, chain: Chain) -> None:
         """After a move. The reminders went to the old loop, and nothing may overtake them."""
         self._running, self._floor = _IDLE, 0
         self.run_until(chain, monotonic(), False)
 
-    def _follow_congestion(self, chain: Chain) -> None:
+    def _follow_backlog(self, chain: Chain) -> None:
+        self._connection.check_backlog()
         if self.is_congested:
             chain.on_writability()  # First, or whoever saw it full might never hear of room.
             with self._lock:
@@ -214,14 +214,13 @@ class Outbox:
         with self._lock:
             self._count_in(request)
         self._hold(request)
-        self._follow_congestion(chain)
+        self._follow_backlog(chain)
 
     def _hold(self, request: Request) -> None:
         if self._held is None:
             self._held = deque()
         if not (request.kind == FLUSH and self._held and self._held[-1].fn == request.fn):
             self._held.append(request)
-        self._connection.check_backlog()
 
     def withdraw(self, argument: object) -> None:
         if self._held is not None:
@@ -234,3 +233,4 @@ class Outbox:
             with self._lock:
                 self._count_out(request)
             self._run(chain, request)
+        self._follow_backlog(chain)  # Only now, or what a handler writes would overtake the rest.

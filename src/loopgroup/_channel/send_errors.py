@@ -46,8 +46,11 @@ class SendErrors:
             error = self._errors.pop(caller, None)
             if error is None and or_for_ended and ended:
                 error = self._errors.pop(ended[0])
-        if error is not None:
-            raise error
+        try:
+            if error is not None:
+                raise error
+        finally:
+            del error  # Its traceback leads to this frame.
 
     def take_all(self) -> list[Exception]:
         with self._lock:

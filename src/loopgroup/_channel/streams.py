@@ -90,9 +90,8 @@ class _Stream:
             raise
         if core.waiting_bytes():  # Sends that came after the close, which the loop has yet to drop.
             await operations.wait_drained(core)
-        if core.send_errors is not None:
-            for error in core.send_errors.take_all():
-                raise error
+        if core.send_errors is not None and (errors := core.send_errors.take_all()):
+            raise errors.pop(0)
         if core.connection.lost_output and not core.told_of_loss:
             core.told_of_loss = True
             text = "the connection ended with bytes still unsent"

@@ -167,6 +167,7 @@ class DatagramHooks:
 
     read_ready: Callable[[], None]
     before_force_close: Callable[[], None]
+    after_close: Callable[[], None]
 
     def __init_subclass__(cls) -> None:
         if StockDatagramTransport is not None:
@@ -176,6 +177,12 @@ class DatagramHooks:
     def _force_close(self, error: BaseException | None) -> None:
         self.before_force_close()
         super()._force_close(error)  # type: ignore[misc]
+
+    def _call_connection_lost(self, error: BaseException | None) -> None:
+        try:
+            super()._call_connection_lost(error)  # type: ignore[misc]
+        finally:
+            self.after_close()
 
 
 class SocketView(_SocketWrapper):  # type: ignore[misc]

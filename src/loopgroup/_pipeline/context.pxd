@@ -47,6 +47,7 @@ cdef class Chain(Receiver):
     cpdef close_future(self)
     cpdef bint is_outbox_empty(self) except -1
     cpdef keep(self, message)
+    cpdef bint holds_close(self, close) except -1
     cpdef close_socket(self, _nothing)
     cpdef bint is_forked(self) except -1
     @cython.locals(caller=cython.ulong)

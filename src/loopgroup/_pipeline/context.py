@@ -64,7 +64,7 @@ class HandlerContext:
         # Set once.
         kind: type = type(handler)
         self._overrides = overrides_of(kind)
-        self._encodes = "write" in self._overrides or "flush" in self._overrides
+        self._encodes = "write" in self._overrides
         self._chain = chain
         self.channel: Channel = pipeline.channel
         self.pipeline = pipeline
@@ -124,19 +124,21 @@ class HandlerContext:
         if self._may_write():
             self._pass_write(message)
         else:
-            self._chain.ask(self._pass_write, message, self._order(order.WRITE))
+            self._chain.ask(self._pass_write, message, self._write_order())
 
     def flush(self) -> None:
         if self._may_write():
-            self._pass_flush(None)
-        else:
-            self._chain.ask(self._pass_flush, None, self._order(order.FLUSH))
+            return self._pass_flush(None)
+        if self._encodes or "flush" in self._overrides:  # It may be passing on a file's.
+            self._chain.ask(self._pass_flush, None, order.CALL)
+        if not self._encodes:  # Its own writes wait their turn.
+            self._chain.ask(self._pass_flush, None, order.FLUSH)
 
     def write_and_flush(self, message: Any) -> None:
         if self._may_write():
             self._pass_write_and_flush(message)
         else:
-            self._chain.ask(self._pass_write_and_flush, message, self._order(order.WRITE))
+            self._chain.ask(self._pass_write_and_flush, message, self._write_order())
 
     def close(self) -> Future[None]:
         """Close once flushed bytes are delivered. Gives the channel's `close_future`."""
@@ -187,9 +189,9 @@ class HandlerContext:
     def _may_write(self) -> bool:
         return self._chain.is_current() and (self._encodes or self._chain.is_outbox_empty())
 
-    def _order(self, kind: int) -> int:
+    def _write_order(self) -> int:
         """What an encoder passes on is already in order, and may be a part of the file."""
-        return kind & order.ENCODED if self._encodes else kind
+        return order.ENCODED if self._encodes else order.WRITE
 
     def _fire(self, event: str, args: tuple[Any, ...]) -> None:
         self._chain.run_anywhere(self._chain._pass_on, (self, event, args))
@@ -212,7 +214,8 @@ class HandlerContext:
         self._pass_flush(None)
 
     def _pass_close(self, _nothing: None) -> None:
-        self._chain._close(self._before("close"))
+        if not self._chain.holds_close(self._pass_close):
+            self._chain._close(self._before("close"))
 
     def _before(self, event: str) -> HandlerContext | None:
         is_replaced = self.is_removed and self._next is not None
@@ -298,6 +301,10 @@ class Chain(Receiver):
         raise NotImplementedError
 
     def fail(self, error: BaseException) -> None:
+        raise NotImplementedError
+
+    def holds_close(self, close: Callable[[None], object]) -> bool:
+        """Whether it has to wait for a file, after which `close` is called again."""
         raise NotImplementedError
 
     def close_socket(self, _nothing: None) -> None:

@@ -9,6 +9,7 @@ from math import inf
 from typing import Any, Protocol
 
 from .. import _clock
+from .._errors import PeerError, drop_tracebacks
 from .._selectors.contract import READ, RECEIVE, WRITE, Addresses
 from .._turn.callbacks import new_handle
 from .._turn.poller import Watch, os_error
@@ -464,6 +465,8 @@ class Connection(Watch):
             self.release_socket()
             if self.writer.tls is not None:
                 self.writer.tls.report_ready(self.error, is_closed=True)
+            if self.error is not None and isinstance(self.error, PeerError):
+                drop_tracebacks(self.error)  # Their frames lead back here.
             if self.turn.on_connection_gone is not None:
                 self.turn.on_connection_gone()
 

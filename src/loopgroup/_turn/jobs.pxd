@@ -20,6 +20,7 @@ cdef class JobQueue:
     cdef readonly list on_idle  # Set once.
     cdef readonly dict holders  # Set once.
     cdef readonly Py_ssize_t pending
+    cdef readonly double newest_at
     cdef public object library, report, once_timeout  # Set once.
     cdef public unsigned long thread_id
     cdef Callbacks _callbacks  # Set once.

@@ -84,6 +84,7 @@ class JobQueue:
         self._unfinished: set[Job] = set()
         self._is_held = False
         self.pending = 0
+        self.newest_at = -inf  # When the youngest job that has joined the queue was made.
         self.failures: weakref.WeakSet[Failure] = weakref.WeakSet()
         self.on_idle: list[Callable[[], None]] = []  # Called when only the holders are left.
         self.holders: dict[Holding, Waiter] = {}  # Jobs that only wait to be told to end.
@@ -189,6 +190,7 @@ class JobQueue:
         job.stage = _QUEUED
         job.takes_room = takes_room
         self.pending += takes_room
+        self.newest_at = max(self.newest_at, job.created_at)
         self._queue[job] = None
         self._unfinished.add(job)
         self._wake_if_runnable()
