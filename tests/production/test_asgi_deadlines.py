@@ -65,3 +65,63 @@ def test_the_graceful_timeout_lengthens_the_limit_on_a_lifespans_shutdown(limit,
         server.terminate()
         assert server.finish() == status
     assert ("did not shut down" in server.output) == bool(status)
+
+
+STUCK = """
+import asyncio, threading, time
+from process_apps import make, say
+
+def in_pool():
+    asyncio.get_running_loop().run_in_executor(None, time.sleep, 60)
+
+def in_thread():
+    threading.Thread(target=time.sleep, args=[60], daemon=False).start()
+
+def fails_to_load():
+    in_pool()
+    raise OSError("no database")
+
+def failing_after(begin):
+    async def app(scope, receive, send):
+        begin()
+        await send({"type": "lifespan.startup.failed", "message": "no database"})
+    return app
+
+fails_with_pool, fails_with_thread = failing_after(in_pool), failing_after(in_thread)
+blocks = make(None, lambda: (say("starting"), time.sleep(60)))
+
+async def waits_for_pool(scope, receive, send):
+    in_pool()
+    say("starting")
+    await asyncio.Event().wait()
+"""
+
+
+@pytest.fixture
+def stuck(tmp_path):
+    (tmp_path / "stuck.py").write_text(STUCK)
+    change = "process._LEFTOVERS, process._BLOCKED = 0.1, 1"
+    return lambda app, *flags: hurried(
+        f"stuck:{app}", 0.1, f"--app-dir={tmp_path}", *flags, change=change
+    )
+
+
+@pytest.mark.parametrize(
+    "arguments", ["fails_with_pool", "fails_with_thread", "fails_to_load --factory"]
+)
+def test_a_failed_start_is_reported_and_ends_whatever_it_left_running(stuck, arguments):
+    with stuck(*arguments.split()) as server:
+        assert server.wait(BACKSTOP) == 1
+        server.expect("no database")
+
+
+@pytest.mark.parametrize(
+    ("app", "status", "cause"),
+    [("blocks", 1, "a lifespan is blocking"), ("waits_for_pool", 0, "left tasks or threads")],
+)
+def test_a_start_up_that_a_signal_cannot_cancel_is_given_up(stuck, app, status, cause):
+    with stuck(app) as server:
+        server.expect("starting")
+        server.terminate()
+        assert server.wait(BACKSTOP) == status
+        server.expect(cause)

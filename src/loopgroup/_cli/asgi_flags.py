@@ -185,6 +185,10 @@ def of_call(
         raise TypeError('app_per_loop imports the app for each loop: name it as "module:attribute"')
     unset = {name for name, parameter in known.items() if parameter.default is None}
     given = {name: each for name, each in options.items() if each is not None or name not in unset}
+    if isinstance(port := given.get("port"), str) and port.isdecimal():
+        given["port"] = int(port)  # uvicorn takes it so, straight from the environment.
+    for name in ("limit_concurrency", "limit_max_requests"):
+        require_count(given.get(name, 1), name)
     _check_uvicorns(given)
     return Flags(
         is_command=False,

@@ -8,6 +8,8 @@ _THEIRS = logging.getLogger("uvicorn.error")
 
 
 class _BesideUvicorn(logging.Handler):
+    copied_level = logging.NOTSET  # The thread that is starting or ending the server.
+
     def emit(self, record: logging.LogRecord) -> None:
         _THEIRS.callHandlers(record)
 
@@ -18,4 +20,8 @@ def follow_uvicorn() -> None:
     if not logger.handlers:
         logger.addHandler(_BesideUvicorn())
         logger.propagate = False
-        logger.setLevel(logger.level or _THEIRS.getEffectiveLevel())
+    ours = logger.handlers[0]
+    # Any other level is the user's own choice.
+    if isinstance(ours, _BesideUvicorn) and logger.level in (logging.NOTSET, ours.copied_level):
+        ours.copied_level = _THEIRS.getEffectiveLevel()
+        logger.setLevel(ours.copied_level)

@@ -78,7 +78,7 @@ class _Stage(enum.Enum):
     STARTING = "in the lifespans"
     SERVING = "accepting connections"
     LEAVING = "retiring or draining"
-    ENDED = "the lifespans have shut down after a drain"
+    ENDED = "the lifespans have shut down, after a drain or a start that did not finish"
 
 
 def count_loops(flags: Flags, processes: int) -> int:
@@ -110,6 +110,7 @@ class Process:
         self._flags = flags
         self._endpoint = endpoint
         self._role = role
+        self._earlier_threads = _awaited_threads()
         is_shared = loops > 1 and not flags.app_per_loop
         self._config = loading.load_shared(config) if is_shared else config
         self._main_thread = BorrowedThread()
@@ -130,6 +131,7 @@ class Process:
         self._stage = _Stage.IMPORTING
         self._status = 0
         self._crash_status: int | None = None  # A crashed loop's thread sets it.
+        self._has_returned = threading.Event()  # To a caller, whose program is to go on.
 
     @property
     def is_leaving(self) -> bool:
@@ -145,6 +147,8 @@ class Process:
 
     def run(self) -> int:
         with contextlib.closing(self._host), contextlib.ExitStack() as at_end:
+            if not self._role.is_whole_program:
+                at_end.callback(self._has_returned.set)
             at_end.callback(self._group.shutdown)
             if self._flags.metrics_port is None:
                 self._role.follow_parent(self._order, list)
@@ -173,12 +177,13 @@ class Process:
             self._main_thread.run()
             while thread.is_alive():
                 thread.join(longest_wait())
-        if self.is_leaving and self._role.is_whole_program:
-            gc.freeze()  # Collecting a framework's objects would be most of the time to exit.
-            is_clean = isinstance(ending[0], outcome.Value)
-            _after(_LEFTOVERS, _abandon_threads, self._status if is_clean else 1)
         if self._crash_status is not None:
             return self._crash_status  # The loop has logged why.
+        has_new_threads = not _awaited_threads() <= self._earlier_threads
+        if self._role.is_whole_program and (self._stand_in.started or has_new_threads):
+            gc.freeze()  # Collecting a framework's objects would be most of the time to exit.
+            error = ending[0].error if isinstance(ending[0], outcome.Error) else None
+            _after(_LEFTOVERS, _abandon_threads, _status_for(error) if error else self._status)
         ending[0].unwrap()
         logger.info("process %d stopped", os.getpid())
         pass_to_app(self._signals)
@@ -215,17 +220,17 @@ class Process:
                 for loop in self._group.loops:
                     thread_of(loop).when_closing(functools.partial(self._exit_if_crashed, loop))
                     loop.execute(_let_exit_end, loop)
-                with serving:
-                    configs = self._with_request_limit(await self._load(at_end))
-                    logs.follow_uvicorn()
-                    self._stage = _Stage.STARTING
-                    self._service = AppService(configs, self._group, self._endpoint)
-                    try:
+                try:
+                    with serving:
+                        configs = self._with_request_limit(await self._load(at_end))
+                        logs.follow_uvicorn()
+                        self._stage = _Stage.STARTING
+                        self._service = AppService(configs, self._group, self._endpoint)
                         await self._service.serve(started)
-                    except LifespanError as failure:
-                        self._limit_leftovers(failure)
-                        raise
-                    self._limit_leftovers(None)
+                except Exception as failure:
+                    self._limit_leftovers(failure)
+                    raise
+                self._limit_leftovers(None)
 
     async def _load(self, at_end: contextlib.ExitStack) -> list[Config]:
         loops, modules = self._group.loops, None
@@ -282,9 +287,10 @@ class Process:
                 self._status = 128 + self._signals[-1] if self._signals else 1
                 serving.cancel()
                 # Cancellation does not reach code that blocks a loop or a worker thread.
-                _after(_LAST_CHANCE, os._exit, self._status)
+                _after(_LAST_CHANCE, self._exit_unless_returned, self._status)
             elif self._stage is _Stage.STARTING:
                 serving.cancel()
+                self._limit_lifespans()
             elif self._stage is _Stage.SERVING:
                 self._stage = _Stage.LEAVING
                 tasks.start_soon(self._leave, order, retiring)
@@ -306,27 +312,34 @@ class Process:
             self._exit_in(limit + _BLOCKED, 1, "a loop is blocked past --timeout-graceful-shutdown")
         await self._server.drain()
         if self._stage is _Stage.LEAVING:
-            self._exit_in(self._shutdown_timeout + _BLOCKED, 1, "a lifespan is blocking its loop")
+            self._limit_lifespans()
 
-    def _limit_leftovers(self, failure: LifespanError | None) -> None:
+    def _limit_lifespans(self) -> None:
+        self._exit_in(self._shutdown_timeout + _BLOCKED, 1, "a lifespan is blocking its loop")
+
+    def _limit_leftovers(self, failure: Exception | None) -> None:
         """The group would wait for ever for a worker thread, or a task that blocks its loop."""
-        if self._stage is _Stage.LEAVING:
-            self._stage = _Stage.ENDED
-            has_limit = self._config.timeout_graceful_shutdown is not None
-            seconds = _LEFTOVERS + (0 if has_limit else self._shutdown_timeout)
-            status = 1 if failure else self._status
-            self._exit_in(seconds, status, "the app has left tasks or threads running", failure)
+        if self._stage is _Stage.SERVING or self._crash_status is not None:
+            return  # A crash has its own limit.
+        has_failed_to_start = failure is not None and self._stage is not _Stage.LEAVING
+        is_hurried = has_failed_to_start or self._config.timeout_graceful_shutdown is not None
+        self._stage = _Stage.ENDED
+        seconds = _LEFTOVERS + (0 if is_hurried else self._shutdown_timeout)
+        status = 1 if failure else self._status
+        self._exit_in(seconds, status, "the app has left tasks or threads running", failure)
 
     def _exit_in(
-        self, seconds: float, status: int, cause: str, failure: LifespanError | None = None
+        self, seconds: float, status: int, cause: str, failure: Exception | None = None
     ) -> None:
         """Unless the host has ended by then. Each step of a drain replaces the last one's limit."""
 
         def give_up() -> None:
             try:
                 logger.warning("exiting, because %s:\n%s", cause, self._group.dump_tasks())
-                if failure is not None:
+                if isinstance(failure, LifespanError):
                     failures.report(failure, self._flags)
+                elif failure is not None:
+                    logger.error("process %d failed", os.getpid(), exc_info=failure)
             finally:
                 _exit_now(status)
 
@@ -339,7 +352,12 @@ class Process:
         if (crash := thread_of(loop).jobs.lifecycle.crash) is not None:
             logger.error("process %d is ending, because %s crashed", os.getpid(), loop.name)
             self._crash_status = _status_for(crash)
-            _after(_AFTER_CRASH, os._exit, self._crash_status)
+            _after(_AFTER_CRASH, self._exit_unless_returned, self._crash_status)
+
+    def _exit_unless_returned(self, status: int) -> None:
+        """On any thread."""
+        if not self._has_returned.is_set():
+            os._exit(status)
 
 
 def _let_exit_end(loop: EventLoop) -> None:
@@ -359,10 +377,13 @@ def _after(seconds: float, end: Callable[[int], object], status: int) -> None:
     last_resort.start()
 
 
+def _awaited_threads() -> set[threading.Thread]:
+    return {each for each in threading.enumerate() if not each.daemon} - {threading.main_thread()}
+
+
 def _abandon_threads(status: int) -> None:
     """Python would wait for them for ever. uvicorn does not, as it dies of its signal."""
-    awaited = {each for each in threading.enumerate() if not each.daemon}
-    if names := sorted(each.name for each in awaited - {threading.main_thread()}):
+    if names := sorted(each.name for each in _awaited_threads()):
         logger.warning("exiting without waiting for the app's threads: %s", ", ".join(names))
         _exit_now(status)
 

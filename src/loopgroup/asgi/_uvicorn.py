@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import os
 import signal
 from collections.abc import Callable
 from types import FrameType
@@ -62,7 +63,7 @@ def configure(app: Any, options: dict[str, Any]) -> Config:
             raise
         raise ImportError("--env-file needs python-dotenv: pip install 'loopgroup[asgi]'") from None
     except (KeyError, RuntimeError, ValueError) as error:
-        if not isinstance(path := options.get("log_config"), str):
+        if not isinstance(path := options.get("log_config"), str | os.PathLike):
             raise
         raise ValueError(
             f"cannot set up logging from {path}: {error}; correct that file"
