@@ -12,7 +12,13 @@ from support import until
 from tls_support import TlsPeer, client_context, server_context
 
 from loopgroup import ChannelHandler, PeerError
-from loopgroup.codecs import FrameTooLongError, LengthFieldDecoder, LineDecoder, TextCodec
+from loopgroup.codecs import (
+    FixedLengthDecoder,
+    FrameTooLongError,
+    LengthFieldDecoder,
+    LineDecoder,
+    TextCodec,
+)
 from loopgroup.testing import ManualClock
 
 pytestmark = pytest.mark.anyio
@@ -184,3 +190,31 @@ async def test_a_file_that_cannot_be_read_is_the_senders_error(loop, ours, their
         await stream.send_file(file)
     assert await stream.send_file(io.BytesIO(b"ok"), count=99) == 2
     assert theirs.recv(9) == b"ok"
+
+
+@pytest.mark.parametrize("command", [b"\x16", b"\x16\x03"])
+async def test_a_command_that_a_handler_took_is_no_part_of_the_hello(loop, ours, theirs, command):
+    class Pause(ChannelHandler):
+        def channel_read(self, ctx, message):
+            ctx.channel.auto_read = False
+            ctx.write_and_flush(b"go")
+
+    channel = await loop.register(ours, adding(FixedLengthDecoder(len(command)), Pause()))
+    theirs.sendall(command)
+    assert theirs.recv(2) == b"go"
+    with in_thread(TlsPeer(theirs).shake_hands):
+        await start_tls(channel)
+
+
+async def test_the_wait_for_start_tls_moves_with_its_channel(make_group, loop, theirs, ours):
+    clock = ManualClock()
+    stream = (await loop.register(ours, adding(LineDecoder(9)))).messages()
+    theirs.sendall(b"go\n" + TlsPeer(theirs).hello())
+    await until(lambda: not loop.submit(getattr, stream.channel, "is_reading").result())
+    with make_group(1, clock=clock) as other:
+        await stream.channel.move_to(other.loops[0])
+        await clock.advance(10)
+        assert not stream.channel.is_open
+    assert await stream.receive() == b"go"
+    with pytest.raises(FrameTooLongError):
+        await stream.receive()

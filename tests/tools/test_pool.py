@@ -4,11 +4,15 @@ import contextlib
 import functools
 import itertools
 import socket
+import ssl
 import subprocess
 
 import anyio
 import pytest
+import trustme
 from anyio.streams.buffered import BufferedByteStream
+from anyio.streams.text import TextStream
+from anyio.streams.tls import TLSStream
 from programs import program, running
 from support import BACKSTOP, echo, leaves, parked, serving, until
 
@@ -331,3 +335,38 @@ async def test_no_borrower_gets_what_was_sent_to_the_last(group, left):
             is_due.set()
             await second.send(b"mine")
             assert second is not first and (await second.receive()).strip() == b"yours"
+
+
+@pytest.mark.parametrize("on_loop", [False, True])
+@pytest.mark.parametrize("holder", ["the stream", "TLS", "a later record", "an inner wrapper"])
+async def test_input_is_seen_wherever_an_anyio_stream_holds_it(group, holder, on_loop):
+    async def answer(stream):
+        stream.channel.write(b"one")
+        await stream.send(b"two")
+        await stream.receive()
+
+    async def connect():
+        stream = await anyio.connect_tcp("127.0.0.1", server.port)
+        if is_tls:
+            options = {"hostname": "a.test", "standard_compatible": False}
+            return await TLSStream.wrap(stream, ssl_context=trusting, **options)
+        return TextStream(BufferedByteStream(stream)) if holder == "an inner wrapper" else stream
+
+    async def borrow_twice():
+        async with group.open_pool(connect) as pool:
+            async with pool.acquire() as first:
+                if holder == "an inner wrapper":
+                    await first.transport_stream.receive_until(b"e", 9)
+                else:
+                    await first.receive(5 if holder == "TLS" else 3)
+                    if holder == "TLS":
+                        await first.receive(1)
+            async with pool.acquire() as second:
+                assert second is not first
+
+    authority, is_tls = trustme.CA(), holder in ("TLS", "a later record")
+    tls, trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    authority.issue_cert("a.test").configure_cert(tls)
+    authority.configure_trust(trusting)
+    async with serving(group.serve_tcp, answer, tls=tls if is_tls else None) as server:
+        await (group.run(borrow_twice) if on_loop else borrow_twice())

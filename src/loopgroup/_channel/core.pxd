@@ -67,6 +67,7 @@ cdef class Core(Chain):
     @cython.locals(is_bare=bint)
     cpdef close_if_input_ended(self)
     cdef _check_hello(self)
+    cpdef list timers(self)
     @cython.locals(connection=Connection, outbox=Outbox, is_congested=bint)
     cpdef bint is_writable(self) except -1
     cpdef bint is_output_over(self) except -1

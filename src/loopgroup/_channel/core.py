@@ -19,6 +19,7 @@ from .._interrupts import protected
 from .._locks import Lock, is_interpreted
 from .._pipeline.context import Action, Chain
 from .._pipeline.order import CALL, CLOSE, FLUSH, FOLLOWS, OUTPUT, SEND
+from .._pipeline.timers import HandlerTimer
 from .._socket import closing, sockets
 from .._socket.closing import Limit
 from .._socket.connection import Connection
@@ -300,7 +301,7 @@ class Core(Chain):
 
     def keep_raw(self, upcoming: bytes | bytearray) -> None:
         if self._check_hello() is None and may_be_hello(upcoming):
-            self._hello = EarlyHello(self.connection, upcoming, self.open_inbox().made)
+            self._hello = EarlyHello(self, upcoming, self.open_inbox().made)
 
     def puts_off(self, failure: Callable[[], object]) -> bool:
         hello = self._check_hello()
@@ -308,7 +309,7 @@ class Core(Chain):
             return False
         if len(self.open_inbox().receivers):  # So nobody is about to call start_tls().
             return False
-        hello.hold(failure, partial(self.ask, self.forget_hello, None, CALL))
+        hello.hold(failure, self.forget_hello)
         return True
 
     def _check_hello(self) -> EarlyHello | None:
@@ -321,14 +322,19 @@ class Core(Chain):
         if hello is not None:
             hello.end(False)
 
+    def timers(self) -> list[HandlerTimer]:
+        timer = None if self._hello is None else self._hello.timer
+        return Chain.timers(self) + ([] if timer is None else [timer])
+
     def take_input(self) -> bytes | None:
         """All that was read and not received, for TLS. None if some of it is plaintext."""
         hello, inbox = self._check_hello(), self.open_inbox()
         raw, has_decoded = inbox.take_raw(False)
+        is_unused = has_decoded or self.has_partial_frame
         raw += self.take_buffered()
         self.follow_inbox(None)
         self._hello = None
-        if hello is not None:
+        if hello is not None and (is_unused or hello.is_likely()):
             hello.end(True)
             return bytes(hello.raw) if hello.place == inbox.received else None
         return None if has_decoded else raw

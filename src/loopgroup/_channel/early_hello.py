@@ -7,11 +7,10 @@ for start_tls() until one of those frames is received, and a failure is put off 
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextvars import Context
 
-from .._socket.connection import Connection
+from .._pipeline import timers
+from .._pipeline.timers import HandlerTimer, Owner
 from .._socket.reader import BY_HELD_ERROR
-from .._turn.callbacks import TimerHandle
 
 _FIXED_BYTES = {0: 0x16, 1: 3, 5: 1, 6: 0, 9: 3}  # Of every hello, by position.
 _LONGEST = 64 * 1024
@@ -25,28 +24,32 @@ def may_be_hello(data: bytes | bytearray) -> bool:
 
 
 class EarlyHello:
-    def __init__(self, connection: Connection, start: bytes | bytearray, place: int) -> None:
-        self._connection = connection
+    def __init__(self, channel: Owner, start: bytes | bytearray, place: int) -> None:
+        self._channel = channel
         self.raw = bytearray(start)
         self.place = place  # How many messages had been made before it.
         self._failures: list[Callable[[], object]] = []
-        self._timer: TimerHandle | None = None
+        self.timer: HandlerTimer | None = None
 
     def is_possible(self, received: int) -> bool:
         return received <= self.place and may_be_hello(self.raw)
 
-    def hold(self, failure: Callable[[], object], on_timeout: Callable[[], object]) -> None:
+    def is_likely(self) -> bool:
+        """Or else it may be only a short frame, which a handler has taken."""
+        return len(self.raw) > max(_FIXED_BYTES) or bool(self._failures)
+
+    def hold(self, failure: Callable[[], object], on_timeout: Callable[[None], None]) -> None:
         self._failures.append(failure)
-        if self._timer is None:
+        if self.timer is None:
             wait = _LONG_WAIT if len(self.raw) > max(_FIXED_BYTES) else _SHORT_WAIT
-            callbacks = self._connection.turn.callbacks
-            self._timer = callbacks.call_later(wait, on_timeout, context=Context())
-            self._connection.set_paused(BY_HELD_ERROR, True)
+            self.timer = HandlerTimer(self._channel, wait, on_timeout)
+            timers.resume(self.timer)
+            self._channel.connection.set_paused(BY_HELD_ERROR, True)
 
     def end(self, is_used: bool) -> None:
         failures, self._failures = self._failures, []
-        if self._timer is not None:
-            self._timer.cancel()
-            self._connection.set_paused(BY_HELD_ERROR, False)
+        if self.timer is not None:
+            self.timer.cancel()
+            self._channel.connection.set_paused(BY_HELD_ERROR, False)
         for failure in () if is_used else failures:
             failure()

@@ -11,7 +11,9 @@ from types import FrameType
 from typing import Any
 
 from anyio import lowlevel
+from anyio.abc import SocketStream
 from anyio.lowlevel import checkpoint_if_cancelled
+from anyio.streams.tls import TLSAttribute, TLSStream
 
 # What our backend needs. It is not used if one of these is missing.
 try:
@@ -148,3 +150,13 @@ def unsafe_user_of_events(frame: FrameType) -> str | None:
     name = frame.f_code.co_qualname
     is_anyios = frame.f_globals.get("__name__", "").startswith("anyio.")
     return f"anyio's {name}()" if is_anyios and name.startswith(_BUILT_ON_EVENTS) else None
+
+
+def holds_input(stream: object) -> bool:
+    """Whether anyio's own asyncio stream, or its TLS stream, has read what nobody has received."""
+    if isinstance(stream, TLSStream):
+        records = getattr(stream, "_read_bio", None)
+        session = stream.extra(TLSAttribute.ssl_object)
+        return bool(session.pending() or (records and records.pending))
+    is_socket = isinstance(stream, SocketStream)
+    return is_socket and bool(getattr(getattr(stream, "_protocol", None), "read_queue", None))

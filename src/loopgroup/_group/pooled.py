@@ -12,7 +12,9 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 from .._channel.channel import Channel, channel_under, core_of
 from .._channel.operations import wait_drained
+from .._compat.anyio import holds_input
 from .._errors import PeerError, logger
+from .._socket.attributes import HAS_UNRECEIVED
 
 # How a dead connection shows, as opposed to a bug.
 FAILURES = (
@@ -37,8 +39,11 @@ def require_closable(connection: object) -> None:
 
 async def is_spent(connection: object) -> bool:
     """Whether it has closed, or has input that its next borrower would take for a reply."""
-    if isinstance(connection, BufferedByteReceiveStream) and connection.buffer:
-        return True
+    layer = connection
+    while isinstance(layer, anyio.TypedAttributeProvider):
+        if holds_input(layer) or (isinstance(layer, BufferedByteReceiveStream) and layer.buffer):
+            return True
+        layer = getattr(layer, "transport_stream", None) or getattr(layer, "receive_stream", None)
     if (channel := channel_under(connection)) is not None:
         if core_of(channel).is_delivering():  # Its loop is still decoding the rest of that read.
             await wait_drained(core_of(channel))
@@ -47,6 +52,8 @@ async def is_spent(connection: object) -> bool:
         connection = channel  # Its loop may not yet have read what the kernel has.
     if not isinstance(connection, Channel | anyio.TypedAttributeProvider):
         return False
+    if connection.extra(HAS_UNRECEIVED, None):
+        return True
     if (sock := connection.extra(SocketAttribute.raw_socket, None)) is None:
         return False
     if (descriptor := sock.fileno()) < 0:

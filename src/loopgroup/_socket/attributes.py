@@ -12,6 +12,9 @@ from anyio.streams.tls import TLSAttribute
 from .connection import Connection
 from .sockets import as_pair
 
+# Ours: whether a stream of our anyio backend has read bytes that nobody has received.
+HAS_UNRECEIVED = object()
+
 
 def attributes_of(connection: Connection) -> dict[Any, Callable[[], Any]]:
     sock, tls = connection.sock, connection.writer.tls

@@ -80,6 +80,12 @@ class StreamIO(Receiver):
             return self._input
         return self._input[self._taken : self._taken + min(max_bytes, len(self._input))]
 
+    def has_unreceived(self) -> bool:
+        """From any thread, which cannot look at the bytes and so assumes that there are some."""
+        if not self.is_on_own_loop():
+            return True
+        return self._taken < len(self._input) or self.connection.reader.unread is not None
+
     def skip(self, count: int) -> None:
         """From the thread of the task that got them from peek()."""
         self._taken += count

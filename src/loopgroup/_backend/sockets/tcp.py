@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import anyio.abc
@@ -11,6 +12,7 @@ import anyio.abc
 from ..._bridge.waiter import checkpoint
 from ..._compat.asyncio import SocketView
 from ..._selectors.contract import Addresses
+from ..._socket.attributes import HAS_UNRECEIVED
 from ..._socket.connection import Connection
 from ..._socket.ownership import Ownership
 from ..._tasks.checkpoints import checkpoint_if_cancelled
@@ -41,6 +43,10 @@ class SocketStream(anyio.abc.SocketStream):
     @property
     def _raw_socket(self) -> socket.socket:
         return self._view
+
+    @property
+    def extra_attributes(self) -> Mapping[Any, Callable[[], Any]]:
+        return {**super().extra_attributes, HAS_UNRECEIVED: self._io.has_unreceived}
 
     async def receive(self, max_bytes: int = 65536) -> bytes:
         if max_bytes < 1:
