@@ -169,8 +169,9 @@ async def test_a_cancelled_wait_keeps_nothing(loop, ours):
     await stream.send(BIG)
     await loop.run(cancel_each, 5)
     with memory_kept() as kept:
-        await loop.run(cancel_each, 150)
-        assert kept() < 10_000
+        # Enough waits to outweigh the few blocks in which 3.14t keeps what it will free later.
+        await loop.run(cancel_each, 3 * 150)
+        assert kept() < 3 * 10_000
     channel.abort()
 
 
