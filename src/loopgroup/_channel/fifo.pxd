@@ -2,6 +2,8 @@ cimport cython
 
 from .._turn.callbacks cimport drop_front
 
+cdef bint _IS_COMPILED
+
 @cython.final
 cdef class Fifo:
     cdef list _items  # Set once.

@@ -6,10 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _lists
+from .._locks import is_interpreted
 
 # Compiled, this name is a C function, which an import could not assign to.
 drop_front: Callable[[list[Any], int], None]
 globals()["drop_front"] = _lists.drop_front
+
+_IS_COMPILED = not is_interpreted(lambda: None)
 
 
 class Fifo:
@@ -23,7 +26,8 @@ class Fifo:
         self.count = 0
 
     def append(self, item: Any) -> None:
-        if self._first == 1 and not self.count:
+        # Interpreted, a finalizer could take the lone place between these two lines.
+        if _IS_COMPILED and self._first == 1 and not self.count:
             self._items[0], self._first = item, 0
         else:
             self._items.append(item)
