@@ -165,6 +165,85 @@ def test_a_signal_handler_can_set_an_event(factory):
         signal.signal(signal.SIGUSR1, previous)
 
 
+@pytest.mark.parametrize("factory", [asyncio.SelectorEventLoop, loopgroup.new_event_loop])
+@pytest.mark.parametrize("kind", ["event", "semaphore"])
+def test_a_waiter_is_woken_after_its_loop_has_moved_to_another_thread(factory, kind):
+    event, semaphore = loopgroup.Event(), loopgroup.Semaphore(0)
+    wait, wake = (
+        (event.wait, event.set) if kind == "event" else (semaphore.acquire, semaphore.release)
+    )
+
+    async def wake_from_a_task():
+        wake()
+
+    with contextlib.closing(factory()) as loop:
+        loop.set_debug(True)  # So that a call from the wrong thread raises.
+        loop.slow_callback_duration = BACKSTOP
+        waiter = loop.create_task(wait())
+        loop.run_until_complete(until(lambda: waiting(event) or waiting(semaphore)))
+        thread = threading.Thread(target=loop.run_forever)
+        thread.start()
+        try:
+            block_until(loop.is_running)
+            asyncio.run(wake_from_a_task())
+            block_until(waiter.done)
+        finally:
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join()
+        assert waiter.exception() is None
+
+
+def test_an_event_that_is_set_as_the_loop_decides_to_sleep_wakes_it(make_group):
+    event = loopgroup.Event()
+
+    def strategy(is_busy):  # It stands for a finalizer or a signal's handler.
+        if not is_busy and waiting(event):
+            event.set()
+        return loopgroup.Select.WAIT
+
+    make_group(1, select_strategy=strategy).submit(event.wait).result(BACKSTOP)
+
+
+async def test_a_borrower_that_cannot_be_hashed_takes_no_token():
+    limiter = loopgroup.CapacityLimiter(1)
+    with pytest.raises(TypeError, match="unhashable"):
+        await limiter.acquire_on_behalf_of([])
+    assert limiter.borrowed_tokens == 0
+
+
+def test_two_loops_that_ask_for_one_borrower_together_take_one_token(group):
+    limiter, together = loopgroup.CapacityLimiter(3), threading.Barrier(2)
+    limiter.acquire_on_behalf_of_nowait("another")
+
+    class Borrower:
+        def __hash__(self):  # Keeps the two loops in step.
+            with contextlib.suppress(threading.BrokenBarrierError):
+                together.wait(BACKSTOP)
+            return 0
+
+    borrower = Borrower()
+    asks = [loop.submit(limiter.acquire_on_behalf_of, borrower) for loop in group.loops]
+    errors = [str(error) for ask in asks if (error := ask.exception(BACKSTOP))]
+    together.abort()
+    assert errors == ["this borrower is already holding one of this CapacityLimiter's tokens"]
+    limiter.release_on_behalf_of(borrower)
+    assert limiter.borrowed_tokens == 1
+
+
+def test_a_limiter_reports_the_size_that_it_has_after_two_changes_overlap():
+    class Overtaken(int):
+        def __gt__(self, other):  # Called in the middle of the change, by min().
+            limiter.total_tokens = 5
+            return int(self) > other
+
+    limiter = loopgroup.CapacityLimiter(1)
+    limiter.total_tokens = Overtaken(2)
+    with contextlib.suppress(anyio.WouldBlock):
+        for borrower in range(10):
+            limiter.acquire_on_behalf_of_nowait(borrower)
+    assert limiter.borrowed_tokens == limiter.total_tokens
+
+
 async def test_a_borrower_cannot_wait_twice():
     limiter = loopgroup.CapacityLimiter(0)
     async with anyio.create_task_group() as tasks:

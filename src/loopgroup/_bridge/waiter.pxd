@@ -13,8 +13,9 @@ cdef class Host:
     cdef dict waits  # Set once.
     cdef list _due  # Holding _mutex.
     cdef unsigned long thread_id
-    cdef bint is_trio, may_skip_poll, _is_told
+    cdef bint is_pinned, is_trio, may_skip_poll, _is_told
     cdef cython.pymutex _mutex
+    cdef bint runs_on(self, unsigned long thread_id) except -1
     @cython.locals(due=list, is_told=bint)
     cdef post(self, waiter)
     @cython.locals(due=list, is_told=bint)
@@ -28,6 +29,8 @@ cpdef bint in_trio() except -1
 
 @cython.locals(host=Host)
 cpdef Host current_host()
+@cython.locals(host=Host)
+cpdef Host declare_no_guest()
 
 cdef class _YieldToAsyncio:
     pass
@@ -47,7 +50,7 @@ cdef class Waiter:
     cdef readonly bint woken
     cdef prepare(self, Host host)
     cpdef wait(self)
-    cdef bint is_parked_on(self, unsigned long thread_id) noexcept
+    cdef bint is_parked_on(self, unsigned long thread_id) except -1
     @cython.locals(host=Host)
     cpdef on_loop_close(self, give_up)
     @cython.locals(waits=dict)

@@ -34,7 +34,7 @@ class Host:
 
     __slots__ = (
         *("_due", "_is_told", "_mutex", "is_trio", "may_skip_poll", "thread_id", "token"),
-        "waits",
+        *("is_pinned", "waits"),
     )
 
     _mutex: Lock
@@ -46,6 +46,7 @@ class Host:
         self.token = weakref.ref(token)
         self.is_trio = is_trio
         self.thread_id = get_ident()
+        self.is_pinned = is_trio  # Whether it stays on that thread. Set before it has a waiter.
         self.waits: Waits | None = None  # Set once, by the host's thread.
         self.may_skip_poll = False  # The host's thread only. See checkpoint_in_memory().
         # Any thread, holding _mutex.
@@ -53,6 +54,10 @@ class Host:
         # Each post writes to the socket that also carries the host's signals, so everything
         # that arrives before the host looks shares the first one.
         self._is_told = False
+
+    def runs_on(self, thread_id: int) -> bool:
+        """`thread_id` is the caller's, or 0. A stopped loop may go on in another thread."""
+        return thread_id == self.thread_id and (self.is_pinned or running_loop() is self.token())
 
     def post(self, waiter: Waiter) -> None:
         with self._mutex:
@@ -130,9 +135,10 @@ def running_task() -> object:
 
 
 def declare_no_guest() -> Host:
-    """Promise that the running loop hosts no trio, which spares its tasks two lookups a wait."""
+    """Promise that the running loop hosts no trio and stays on this thread, to save lookups."""
     loop: Any = get_running_loop()
     host = loop.loopgroup_host = current_host()
+    host.is_pinned = True
     return host
 
 
@@ -217,7 +223,7 @@ class Waiter:
         return future
 
     def is_parked_on(self, thread_id: int) -> bool:
-        return thread_id == self._host.thread_id and self._parked is not None
+        return self._host.runs_on(thread_id) and self._parked is not None
 
     def on_loop_close(self, give_up: Callable[[Any], object]) -> None:
         """Until end_wait(), closing the task's loop calls `give_up(self)` in its place."""
@@ -239,7 +245,7 @@ class Waiter:
 
     def is_known_cancelled(self) -> bool:
         """Whether its wait is over, though its task has yet to run. Only its thread can tell."""
-        if self._host.thread_id != get_ident():
+        if not self._host.runs_on(get_ident()):
             return False
         return self._parked is None or (not self._host.is_trio and self._parked.done())
 
@@ -249,7 +255,7 @@ class Waiter:
 
     def wake_from(self, loop_thread_id: int) -> None:
         """Like wake(), from a loop's own callback: no detour if the task is on that loop."""
-        if loop_thread_id == self._host.thread_id:
+        if self._host.runs_on(loop_thread_id):
             self.resume()
         else:
             self._host.post(self)
@@ -288,7 +294,7 @@ def wake_all(waiters: list[Waiter], loop_thread_id: int) -> None:
     """Like wake_from() for each, with one post for each host."""
     by_host: dict[Host, list[Waiter]] = {}
     for waiter in waiters:
-        if isinstance(waiter, ThreadWaiter) or loop_thread_id == waiter._host.thread_id:
+        if isinstance(waiter, ThreadWaiter) or waiter._host.runs_on(loop_thread_id):
             waiter.wake_from(loop_thread_id)
         else:
             by_host.setdefault(waiter._host, []).append(waiter)

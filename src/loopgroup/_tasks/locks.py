@@ -148,10 +148,9 @@ class Semaphore(anyio.Semaphore):
 class CapacityLimiter(anyio.CapacityLimiter):
     """An `anyio.CapacityLimiter` whose tokens are shared by tasks on any loop or host."""
 
-    __slots__ = ("_permits", "_total_tokens")
+    __slots__ = ("_permits",)
 
     _permits: Permits
-    _total_tokens: float
 
     def __new__(cls, total_tokens: float) -> Self:
         self = object.__new__(cls)
@@ -177,7 +176,7 @@ class CapacityLimiter(anyio.CapacityLimiter):
     @property
     def total_tokens(self) -> float:
         """Any thread may change it. Raising it lets waiting tasks go on."""
-        return self._total_tokens
+        return self._permits.limit()
 
     @total_tokens.setter
     @enable_ki_protection
@@ -186,7 +185,6 @@ class CapacityLimiter(anyio.CapacityLimiter):
             raise TypeError("total_tokens must be an int or math.inf")
         if value < 0:
             raise ValueError("total_tokens must be >= 0")
-        self._total_tokens = value
         self._permits.resize(value)
 
     @property
@@ -195,7 +193,7 @@ class CapacityLimiter(anyio.CapacityLimiter):
 
     @property
     def available_tokens(self) -> float:
-        return self._total_tokens - self._permits.count_taken()
+        return self._permits.limit() - self._permits.count_taken()
 
     @enable_ki_protection
     async def acquire(self) -> None:
@@ -229,7 +227,7 @@ class CapacityLimiter(anyio.CapacityLimiter):
         permits = self._permits
         return anyio.CapacityLimiterStatistics(
             permits.count_taken(),
-            self._total_tokens,
+            permits.limit(),
             tuple(permits.borrowers()),
             permits.count_waiting(),
         )

@@ -16,12 +16,14 @@ cdef class Permits:
     cdef bint _yields
     cdef object _already_held, _deferring  # Set once.
     cdef long long _least_taken, _total, _taken
+    cdef object _limit  # Holding _mutex.
     cdef ParkingLot _line  # Set once.
     cdef dict _claims  # Set once.
     @cython.locals(size=cython.longlong)
     cpdef resize(self, total)
     @cython.locals(tasks=LoopTasks, node=Node, taken=_YieldWithPermit)
     cpdef take(self, borrower)
+    @cython.locals(claims=dict)
     cpdef bint try_take(self, borrower) except -1
     cpdef bint give_back(self, borrower) except -1
     @cython.locals(tasks=LoopTasks)
@@ -47,4 +49,5 @@ cdef class _YieldWithPermit(ShieldedYield):
     cdef undo(self)
 
 cpdef _serve(Permits permits, int returned, bint is_bounded)
-cdef bint _is_held(_PermitTicket claim) except -1
+@cython.locals(ticket=_PermitTicket)
+cdef bint _is_held(claim) except -1

@@ -34,6 +34,7 @@ class Permits:
         "_claims",
         "_deferring",
         "_least_taken",
+        "_limit",
         "_line",
         "_mutex",
         "_taken",
@@ -57,11 +58,13 @@ class Permits:
         self._already_held = already_held
         self._least_taken = -int(min(surplus, _MOST))
         # Any thread, holding _mutex. The numbers may be read without it, as a snapshot.
+        self._limit = total  # As it was given. Never read without the mutex.
         self._total = int(min(total, _MOST))
         self._taken = 0
         self._line = ParkingLot(self._deferring)
-        # Any thread, one dict operation at a time. A borrower that had to wait has its ticket.
-        self._claims: dict[object, _PermitTicket | None] | None = {} if already_held else None
+        # Any thread, one dict operation at a time. Each claim is an object of its own, so that
+        # setdefault() tells who was first. A borrower that had to wait has its ticket.
+        self._claims: dict[object, object] | None = {} if already_held else None
 
     def count_taken(self) -> int:
         return self._taken
@@ -71,12 +74,17 @@ class Permits:
 
     def borrowers(self) -> list[object]:
         claims = self._claims.copy() if self._claims else {}
-        return [borrower for borrower, ticket in claims.items() if _is_held(ticket)]
+        return [borrower for borrower, claim in claims.items() if _is_held(claim)]
+
+    def limit(self) -> float:
+        with self._mutex:
+            limit = self._limit
+        return limit
 
     def resize(self, total: float) -> None:
         size = int(min(total, _MOST))
         with self._mutex:
-            self._total = size
+            self._limit, self._total = total, size
         self._serve(0, False)
 
     def take(self, borrower: object) -> Awaitable[None]:
@@ -129,14 +137,18 @@ class Permits:
             raise WouldBlock
 
     def try_take(self, borrower: object) -> bool:
-        if self._claims and borrower in self._claims:
+        claims = self._claims
+        if claims is not None and borrower in claims:  # It raises for one that has no hash.
             raise RuntimeError(self._already_held)
         with self._mutex:
             if not self._is_free():
                 return False
             self._taken += 1
-        if self._claims is not None:
-            self._claims[borrower] = None
+        if claims is not None:
+            claim = object()
+            if claims.setdefault(borrower, claim) is not claim:  # Another thread has just asked.
+                self._serve(1, False)
+                raise RuntimeError(self._already_held)
         return True
 
     def give_back(self, borrower: object) -> bool:
@@ -145,7 +157,7 @@ class Permits:
             return self._serve(1, True)
         borrower = self._resolve(borrower)
         claim = self._claims.get(borrower, self)
-        if claim is self or not _is_held(claim) or self._claims.pop(borrower, self) is self:  # type: ignore[arg-type]
+        if claim is self or not _is_held(claim) or self._claims.pop(borrower, self) is self:
             return False
         return self._serve(1, False)
 
@@ -241,5 +253,8 @@ def _serve(permits: Permits, returned: int, is_bounded: bool) -> None:
     permits._serve(returned, is_bounded)
 
 
-def _is_held(claim: _PermitTicket | None) -> bool:
-    return claim is None or claim.is_granted
+def _is_held(claim: object) -> bool:
+    if not isinstance(claim, _PermitTicket):
+        return True
+    ticket = claim
+    return ticket.is_granted

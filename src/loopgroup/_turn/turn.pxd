@@ -54,7 +54,7 @@ cdef class Turn:
     cdef bint _has_recent_poll(self) except -1
     @cython.locals(
         deadline=double, timeout=double, remaining=double, has_work=bint, timers=Timers,
-        armed=cython.longlong, live=Py_ssize_t,
+        armed=cython.longlong, live=Py_ssize_t, callbacks=Callbacks,
     )
     cdef double _prepare_to_sleep(self) except? -1
     cdef double read_clock(self) except? -1

@@ -230,7 +230,8 @@ class Turn:
         # be it a signal handler on this very thread, is then either seen or wakes us.
         self.waker.begin_sleep(deadline)
         timeout = self._max_sleep
-        has_work = self.callbacks.has_foreign or self.jobs.is_runnable()
+        callbacks = self.callbacks
+        has_work = bool(callbacks.ready) or callbacks.has_foreign or self.jobs.is_runnable()
         if has_work or timers.count_ever_armed() != armed or timers.count() != live:
             timeout = 0.0
         elif deadline != FOREVER:
