@@ -6,6 +6,7 @@ import gc
 import inspect
 import math
 import random
+import signal
 import subprocess
 import sys
 import threading
@@ -14,7 +15,7 @@ import weakref
 import anyio
 import anyio.lowlevel
 import pytest
-from support import BACKSTOP, needs_our_backend, until
+from support import BACKSTOP, block_until, needs_our_backend, until
 
 import loopgroup
 from loopgroup.testing import ManualClock
@@ -219,6 +220,47 @@ async def test_any_thread_can_cancel_a_scope(make_group, how):
         assert await future == "cancelled"
 
 
+def test_a_cancel_acts_at_once_though_another_threads_is_on_its_way():
+    async def main():
+        with anyio.CancelScope() as scope:
+            thread = threading.Thread(target=scope.cancel)
+            thread.start()
+            thread.join()
+            scope.cancel()
+            await anyio.Lock().acquire()
+        return scope.cancelled_caught
+
+    assert on_our_loop(main)
+
+
+def test_a_signal_handler_can_cancel_a_scope_while_the_loop_sleeps(selector):
+    loop, scopes, sleeps_on = loopgroup.new_event_loop(selector=selector), [], []
+
+    def handle(*_):
+        scopes[0].cancel()
+        sleeps_on.append(loop.turn.waker.asleep)
+
+    def send(main_thread):
+        block_until(lambda: scopes and loop.turn.waker.asleep)
+        signal.pthread_kill(main_thread, signal.SIGUSR1)
+
+    async def main():
+        with anyio.fail_after(BACKSTOP), anyio.CancelScope() as scope:
+            scopes.append(scope)
+            await anyio.sleep_forever()
+
+    sender = threading.Thread(target=send, args=[threading.get_ident()])
+    previous = signal.signal(signal.SIGUSR1, handle)
+    sender.start()
+    try:
+        loop.run_until_complete(main())
+    finally:
+        sender.join()
+        signal.signal(signal.SIGUSR1, previous)
+        loop.close()
+    assert sleeps_on == [False]
+
+
 def test_a_cancel_that_races_the_scopes_entry_is_not_lost(loop):
     async def wait_in(scope, together):
         together.wait()
@@ -241,6 +283,52 @@ async def test_another_thread_cannot_start_a_task_in_a_group(group):
 
     with pytest.RaisesGroup(pytest.RaisesExc(loopgroup.WrongThreadError, match="start_soon")):
         await group.loops[0].run(main)
+
+
+@pytest.mark.parametrize("policy", ["warn", "raise"])
+async def test_started_from_another_thread_follows_the_policy(make_group, logs, policy):
+    here, there = make_group(wrong_thread=policy).loops
+
+    async def child(task_status):
+        await there.run(task_status.started, "ready")
+        await anyio.sleep_forever()
+
+    async def main():
+        async with anyio.create_task_group() as tasks:
+            tasks.cancel_scope.cancel()
+            with anyio.CancelScope(shield=True):
+                try:
+                    return await tasks.start(child)
+                except loopgroup.WrongThreadError as error:
+                    return str(error)
+
+    with anyio.fail_after(BACKSTOP):
+        outcome = await here.run(main)
+    if policy == "warn":
+        assert outcome == "ready"
+        (outcome,) = logs.take()
+    assert "task_status.started()" in outcome
+
+
+@pytest.mark.parametrize("task_cancel", [False, True])
+def test_an_empty_group_waits_for_a_task_that_starts_as_it_is_left(task_cancel):
+    async def child():
+        with anyio.CancelScope(shield=True):
+            await anyio.sleep(0.001)
+        raise KeyError("late")
+
+    async def start_late(tasks, host):
+        tasks.start_soon(child)
+        if task_cancel:
+            host.cancel()
+
+    async def main():
+        async with anyio.create_task_group() as tasks:
+            starter = asyncio.create_task(start_late(tasks, asyncio.current_task()))
+        await starter
+
+    with pytest.RaisesGroup(KeyError):
+        on_our_loop(main)
 
 
 # ---- Deadlines ----

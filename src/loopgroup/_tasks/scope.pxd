@@ -28,6 +28,7 @@ cdef class Scope(Node):
     @cython.locals(parent=Node)
     cdef _leave(self, LoopTasks tasks)
     cdef bint _catch(self, error) except -1
+    cdef _note_cancel(self, reason)
     @cython.locals(tasks=LoopTasks)
     cdef _announce(self)
     cdef _apply(self, LoopTasks tasks)

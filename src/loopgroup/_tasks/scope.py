@@ -174,8 +174,11 @@ class Scope(Node):
             error = ours = rest = context = None
 
     def cancel(self, reason: str | None = None) -> None:
-        if self._cancel_called:
-            return
+        if not self._cancel_called:
+            self._note_cancel(reason)
+        self._announce()  # Even if it is not the first: another thread's may still be on its way.
+
+    def _note_cancel(self, reason: str | None) -> None:
         message = f"{SCOPE_MESSAGE}{id(self):x}"
         loop = running_loop()
         task = None if loop is None else current_task(loop)
@@ -184,11 +187,9 @@ class Scope(Node):
         if reason:
             message += f"; reason: {reason}"
         with self._mutex:
-            if self._cancel_called:
-                return
-            self._message = message
-            self._cancel_called = True
-        self._announce()
+            if not self._cancel_called:
+                self._message = message
+                self._cancel_called = True
 
     @property
     def cancel_called(self) -> bool:
@@ -228,7 +229,8 @@ class Scope(Node):
             self._copy_to(twin)
         elif tasks is None or tasks.callbacks.closed:
             pass
-        elif tasks.callbacks.is_foreign():
+        elif tasks.callbacks.is_foreign() or tasks.callbacks.waker.asleep:
+            # If it is this thread that sleeps, this is a signal's handler under the select.
             tasks.callbacks.post(new_handle(_announce, (self,), tasks.context))
         else:
             self._apply(tasks)

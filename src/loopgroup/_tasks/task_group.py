@@ -108,7 +108,7 @@ class TaskGroup(anyio.abc.TaskGroup):
         children = self._open_children("task_group.start()")
         started: asyncio.Future[Any] = asyncio.Future()
         child = new_starting_child(children, started)
-        coroutine = call_for_coroutine(func, args, task_status=_TaskStatus(child))
+        coroutine = call_for_coroutine(func, args, task_status=_TaskStatus(child, children))
         handle = child.launch_for_caller(coroutine, get_callable_name(func, name))
         try:
             value = await started
@@ -139,8 +139,17 @@ async def _join(
     try:
         wait = children.next_wait()
         if wait is None:
-            await cancel_shielded_checkpoint()
-            return error
+            # Another task may start a child meanwhile, which must not outlive the block.
+            try:
+                await cancel_shielded_checkpoint()
+            except asyncio.CancelledError as cancellation:
+                if children.next_wait() is None:
+                    raise
+                scope.cancel()
+                error = cancellation
+            wait = children.next_wait()
+            if wait is None:
+                return error
         with new_scope() as waiting:
             while wait is not None:
                 try:
@@ -161,8 +170,12 @@ async def _join(
 
 
 class _TaskStatus(anyio.abc.TaskStatus[Any]):
-    def __init__(self, child: Child) -> None:
+    def __init__(self, child: Child, children: Children) -> None:
         self._child = child
+        self._callbacks = children.tasks.callbacks
 
     def started(self, value: Any = None) -> None:
-        self._child.note_started(value)
+        if self._callbacks.is_foreign():  # The tree of scopes belongs to the loop's thread.
+            self._callbacks.hand_over("task_status.started()", self._child.note_started, value)
+        else:
+            self._child.note_started(value)
