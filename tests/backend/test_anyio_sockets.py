@@ -448,6 +448,33 @@ async def test_a_cancelled_call_from_another_loop_is_out_of_the_next_ones_way(lo
     assert logs.take("Non-thread-safe call")
 
 
+@pytest.mark.parametrize("call", ["receive", "send"])
+async def test_a_call_from_another_loop_ends_when_the_streams_loop_closes(selector, logs, call):
+    owner = loopgroup.new_event_loop(selector=selector)
+    thread = threading.Thread(target=owner.run_forever)
+    thread.start()
+    ours, peer = tcp_pair()
+    with peer, ours:
+        try:
+            opening = asyncio.run_coroutine_threadsafe(SocketStream.from_socket(ours), owner)
+            stream = opening.result(BACKSTOP)
+            args = [MORE_THAN_FITS] if call == "send" else []
+            waiting = await begun(getattr(stream, call), *args)
+            asyncio.run_coroutine_threadsafe(turns(), owner).result(BACKSTOP)
+        finally:
+            owner.call_soon_threadsafe(owner.stop)
+            thread.join()
+            owner.close()
+        with pytest.raises(anyio.BrokenResourceError, match="loop has shut down"):
+            await asyncio.wait_for(waiting, BACKSTOP)
+        await stream.aclose()
+    assert logs.take(f"stream.{call}()")
+    del stream, waiting, opening
+    await turns()
+    gc.collect()
+    logs.take("Task was destroyed")  # asyncio says so of any task that a closed loop leaves.
+
+
 async def test_a_refused_call_from_another_loop_does_nothing(make_group):
     ours, peer = tcp_pair()
     with peer:

@@ -93,6 +93,7 @@ class AsyncioLoop(TransportLoop):
         self.turn = turn
         self.placed_sockets = {}
         self.worker_pool = Pool(turn.now, default_limit())
+        # Any thread, one list operation at a time.
         self.when_closed: list[Callable[[], None]] = []
         self._is_stop_pending = False
         self._last_stock_handle: asyncio.Handle | None = None  # To name a slow step by.
@@ -146,7 +147,7 @@ class AsyncioLoop(TransportLoop):
             self.turn.send_flushed()
             self.turn.close()
             self.worker_pool.keep_workers(False)
-            for listener in self.when_closed:
+            for listener in self.when_closed.copy():
                 listener()
 
     def disown(self) -> None:

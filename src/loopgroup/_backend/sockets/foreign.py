@@ -80,13 +80,16 @@ async def _run_on_own_loop(
         raise refusal(name, callbacks.thread_id)
     callbacks.complain(name)
     call = _Call()
-    io.loop.call_soon_threadsafe(call.start, fn, args)
+    io.loop.when_closed.append(call.end)  # A loop can be closed with its tasks unfinished.
     try:
-        await call.ended.wait()
+        if _post(io, call.start, fn, args):
+            await call.ended.wait()
     except BaseException:
         _post(io, call.cancel)  # At once, so that it is ahead of this task's next call.
         raise
-    if call.task.cancelled():
+    finally:
+        io.loop.when_closed.remove(call.end)
+    if call.task is None or not call.task.done() or call.task.cancelled():
         raise anyio.BrokenResourceError("the stream's loop has shut down")
     result: T = call.task.result()
     return result
@@ -95,7 +98,7 @@ async def _run_on_own_loop(
 class _Call:
     """A task on the stream's loop, which the caller's loop waits for."""
 
-    task: asyncio.Task[Any]  # The stream's loop only, until `ended` is set.
+    task: asyncio.Task[Any] | None = None  # The stream's loop only, until `ended` is set.
 
     def __init__(self) -> None:
         self._callers_loop = asyncio.get_running_loop()
@@ -106,14 +109,18 @@ class _Call:
         self.task.add_done_callback(self._report)
 
     def cancel(self) -> None:
-        self.task.cancel()
+        if self.task is not None:
+            self.task.cancel()
 
     def _report(self, task: asyncio.Task[Any]) -> None:
         if not task.cancelled():
             task.exception()  # If the caller has left, its next call meets the same.
+        self.end()
+
+    def end(self) -> None:
         with contextlib.suppress(RuntimeError):  # Its loop has closed.
             self._callers_loop.call_soon_threadsafe(self.ended.set)
 
 
-def _post(io: StreamIO, fn: Callable[[], None]) -> bool:
-    return io.connection.turn.callbacks.post(new_handle(fn, (), Context()))
+def _post(io: StreamIO, fn: Callable[..., None], *args: Any) -> bool:
+    return io.connection.turn.callbacks.post(new_handle(fn, args, Context()))

@@ -62,7 +62,8 @@ class StreamIO(Receiver):
 
     def end_receive(self) -> None:
         self._is_receiving = False
-        if self._input_waiter is not None:  # It was cancelled.
+        if self._input_waiter is not None:  # It was cancelled, or its loop has closed.
+            self._input_waiter = None
             self._stop_reading()
 
     def take(self, max_bytes: int) -> bytes:
