@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import os
 import signal
 import threading
 
@@ -242,6 +243,27 @@ def test_a_limiter_reports_the_size_that_it_has_after_two_changes_overlap():
         for borrower in range(10):
             limiter.acquire_on_behalf_of_nowait(borrower)
     assert limiter.borrowed_tokens == limiter.total_tokens
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_hands_nothing_to_its_parents_waiters(group):
+    limiter = loopgroup.CapacityLimiter(0)
+    asks = [group.submit(limiter.acquire_on_behalf_of, number) for number in range(2)]
+    block_until(lambda: waiting(limiter) == 2)
+    for loop in group.loops:
+        loop.submit(int).result(BACKSTOP)  # Interpreted, it may still hold the limiter's lock.
+    if not (child := os.fork()):
+        try:
+            limiter.total_tokens = 1
+            limiter.acquire_on_behalf_of_nowait(0)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    status = os.waitpid(child, 0)[1]
+    limiter.total_tokens = 2
+    for ask in asks:
+        ask.result(BACKSTOP)
+    assert status == 0
 
 
 async def test_a_borrower_cannot_wait_twice():

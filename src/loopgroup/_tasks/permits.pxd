@@ -29,7 +29,7 @@ cdef class Permits:
     @cython.locals(tasks=LoopTasks)
     cdef _resolve(self, borrower)
     cdef bint _is_free(self) except -1
-    @cython.locals(ticket=_PermitTicket, is_last=bint)
+    @cython.locals(ticket=_PermitTicket, is_last=bint, thread=cython.ulong)
     cdef bint _serve(self, int returned, bint is_bounded) except -1
     @cython.locals(was_granted=bint)
     cdef int _revoke(self, _PermitTicket ticket) except -1
@@ -40,8 +40,10 @@ cdef class _PermitTicket(Ticket):
     cdef Permits permits  # Set once.
     cdef object borrower  # Set once.
     cdef bint is_granted
-    @cython.locals(permits=Permits, returned=int, claims=dict)
+    @cython.locals(returned=int)
     cpdef give_up(self)
+    @cython.locals(claims=dict)
+    cdef drop_claim(self)
 
 cdef class _YieldWithPermit(ShieldedYield):
     cdef Permits permits  # Set once.

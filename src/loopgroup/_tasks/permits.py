@@ -195,8 +195,13 @@ class Permits:
             if ticket.is_known_cancelled():
                 returned = self._revoke(ticket)
                 ticket.wake()  # In case this is a signal handler, and its wait has yet to begin.
+                continue
+            thread = waking_thread()
+            if not ticket.is_parked_on(thread) and ticket.has_lost_loop():
+                returned = self._revoke(ticket)  # A forked child's loops close with no notice.
+                ticket.drop_claim()
             else:
-                ticket.wake_from(waking_thread())
+                ticket.wake_from(thread)
                 if is_last:
                     return True
 
@@ -230,13 +235,15 @@ class _PermitTicket(Ticket):
     is_granted: bool  # Any thread, holding the permits' mutex. It may be read as a snapshot.
 
     def give_up(self) -> None:
-        permits = self.permits
-        returned = permits._revoke(self)
-        claims = permits._claims
+        returned = self.permits._revoke(self)
+        self.drop_claim()
+        if returned:
+            self.permits._serve(returned, False)
+
+    def drop_claim(self) -> None:
+        claims = self.permits._claims
         if claims is not None and claims.get(self.borrower) is self:
             claims.pop(self.borrower, None)
-        if returned:
-            permits._serve(returned, False)
 
 
 class _YieldWithPermit(ShieldedYield):
