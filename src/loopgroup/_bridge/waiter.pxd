@@ -9,11 +9,12 @@ cdef class Waiter
 
 @cython.final
 cdef class Host:
-    cdef object token  # Set once.
+    cdef readonly object token  # Set once.
     cdef dict waits  # Set once.
     cdef list _due  # Holding _mutex.
     cdef unsigned long thread_id
-    cdef bint is_pinned, is_trio, may_skip_poll, _is_told
+    cdef readonly bint is_trio
+    cdef bint is_pinned, may_skip_poll, _is_told
     cdef cython.pymutex _mutex
     cdef bint runs_on(self, unsigned long thread_id) except -1
     @cython.locals(due=list, is_told=bint)

@@ -249,7 +249,7 @@ class Channel:
 
     @property
     def is_reading(self) -> bool:
-        """False while we hold the peer back: by `auto_read`, a full stream or unsent replies."""
+        """False while we hold the peer back, as by `auto_read`, a full stream or unsent replies."""
         self._core.require_loop("channel.is_reading")
         return self._core.connection.reader.is_wanted()
 

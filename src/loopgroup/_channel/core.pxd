@@ -23,17 +23,18 @@ cdef class Core(Chain):
     cdef readonly Outbox outbox  # Set once.
     cdef readonly object send_errors  # Set once.
     cdef Watchers _watchers  # Set once.
+    cdef object _holds, __weakref__  # Set once.
     cdef Turn _turn  # Holding _lock.
     cdef object _stream  # Holding _lock.
     cdef public object handle, service, half_closure, downstream  # Loop thread only.
     cdef object _hello  # Loop thread only.
-    cdef readonly long long serial, drained
+    cdef readonly long long serial, drained, bytes_read
     cdef long long _unkept, _drain, _drains
     cdef public double close_timeout
     cdef readonly int ending
     cdef cython.pymutex _lock  # One byte, so it goes with the flags.
     cdef readonly flag has_stream, is_closed, is_draining, saw_eof
-    cdef public flag is_receiving, is_sending, told_of_loss, was_interrupted
+    cdef public flag is_held, is_marked, is_receiving, is_sending, told_of_loss, was_interrupted
     cdef flag _has_deadline, _has_failed, _was_writable
 
     cpdef start(self, initializer, channel)

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 from .. import _clock
 from .._bridge.future import Future
+from .._bridge.lag import Lag, mark_feeder
 from .._bridge.parking_lot import ParkingLot
 from .._errors import PeerError, logger
 from .._interrupts import protected
@@ -30,6 +31,7 @@ from .._turn.turn import Turn
 from . import errors, files
 from .early_hello import EarlyHello, may_be_hello
 from .events import ServerDraining
+from .holds import Holds
 from .inbox import Decoded, Inbox
 from .outbox import Outbox, Request
 from .send_errors import SendErrors, current_sender
@@ -69,7 +71,7 @@ class Core(Chain):
         *("close_timeout", "downstream", "drained", "ending", "half_closure", "handle"),
         *("has_stream", "inbox", "is_closed", "is_draining", "is_receiving", "is_sending"),
         *("outbox", "saw_eof", "send_errors", "serial", "service", "told_of_loss"),
-        "was_interrupted",
+        *("was_interrupted", "__weakref__", "bytes_read", "_holds", "is_marked", "is_held"),
     )
 
     _lock: Lock
@@ -84,6 +86,8 @@ class Core(Chain):
         self.outbox: Outbox | None = None
         self.send_errors: SendErrors | None = None
         self._watchers: Watchers | None = None
+        self._holds: Holds | None = None
+        self.is_held = False  # Its Holds sets it.
         # Any thread, holding _lock.
         self._turn = connection.turn
         self.ending = _NOT_ENDING
@@ -99,6 +103,8 @@ class Core(Chain):
         self.half_closure: bool | None = None  # None leaves it to whether there is a stream.
         self.downstream: Progress | None = None  # Of the peer that its input is relayed to.
         self._hello: EarlyHello | None = None
+        self.bytes_read = 0
+        self.is_marked = False  # Its Context names it as the feeder of what its handlers publish.
         self._unkept = 0  # Bytes read since a message last passed every handler.
         self._drain = self.drained = 0  # The latest to have reached the loop, and to have ended.
         self.saw_eof = self.is_draining = self._has_deadline = self._has_failed = False
@@ -247,7 +253,11 @@ class Core(Chain):
     # ---- Input ----
 
     def on_data(self, data: Any) -> None:
+        if not self.is_marked and not self.is_empty():
+            self.is_marked = True
+            self.run(mark_feeder, self)
         if type(data) is bytes:
+            self.bytes_read += len(data)
             self._unkept += len(data)
             if self._hello is not None:
                 self._hello.raw += data
@@ -267,6 +277,17 @@ class Core(Chain):
 
     def follow_inbox(self, _nothing: None) -> None:
         self.connection.set_paused(BY_FULL_INBOX, self.open_inbox().is_full)
+
+    def hold(self, lag: Lag) -> None:
+        """Any thread, as is the next."""
+        fresh = Holds()
+        with self._lock:
+            self._holds = fresh if self._holds is None else self._holds
+        self._holds.follow(self, lag)
+
+    def follow_holds(self) -> None:
+        if self._holds is not None:
+            self._holds.follow(self)
 
     def is_input_over(self) -> bool:
         """Any thread. Nothing reaches the inbox afterwards that could be received."""

@@ -139,6 +139,7 @@ async def move(core: Core, target: Turn) -> None:
         connection.join_loop(target)
         for timer in core.timers():
             timers.resume(timer)
+        core.follow_holds()
         core.fire("channel_registered")
         operation.succeed()
         core.open_outbox().arrive(core)

@@ -4,11 +4,13 @@ from .._bridge.waiter cimport Host, Waiter, checkpoint, checkpoint_under, is_tri
 from .core cimport Core
 from .inbox cimport Inbox
 
-cdef object NOTHING, trio
+cdef object FEEDER, NOTHING, trio
 cdef int CALL, BY_HELD_ERROR, _EOF, _STREAM_CLOSE
 
 @cython.locals(waiter=Waiter, has_error=bint)
 cdef Waiter _enter(Core core, Inbox inbox)
+cdef bint _is_ready(Core core, Inbox inbox) except -1
+cdef bint _is_held(Core core) except -1
 cdef Inbox _begin_receiving(Core core, Py_ssize_t max_bytes)
 cdef _end_receiving(Core core, bint was_interrupted)
 @cython.locals(is_over=bint)

@@ -11,8 +11,17 @@ from typing import Any
 import anyio
 
 from .. import _trio as trio
+from .._bridge.lag import FEEDER, mark_feeder, waiting_senders
 from .._bridge.parking_lot import wait_until
-from .._bridge.waiter import Host, Waiter, checkpoint, checkpoint_under, is_trio_task, new_waiter
+from .._bridge.waiter import (
+    Host,
+    Waiter,
+    checkpoint,
+    checkpoint_under,
+    is_trio_task,
+    new_waiter,
+    running_task,
+)
 from .._pipeline.order import CALL
 from .._socket.outbound import as_bytes
 from .._socket.reader import BY_HELD_ERROR
@@ -60,12 +69,12 @@ def _end_receiving(core: Core, was_interrupted: bool) -> None:
 def _enter(core: Core, inbox: Inbox) -> Waiter | None:
     """Put the calling task in line, unless there is no need for it to wait."""
     raise_send_error(core, False)
-    if inbox.weight or core.is_input_over():
+    if _is_ready(core, inbox):
         return None
     waiter = new_waiter(_known_host(core))
     inbox.receivers.append(waiter)  # Before looking again, so that a change cannot slip between.
     has_error = core.send_errors is not None and core.send_errors.has_callers()
-    if inbox.weight or core.is_input_over() or has_error:
+    if _is_ready(core, inbox) or has_error:
         inbox.receivers.leave(waiter)
         return None
     if core.connection.reader.pauses & BY_HELD_ERROR:
@@ -73,8 +82,19 @@ def _enter(core: Core, inbox: Inbox) -> Waiter | None:
     return waiter
 
 
+def _is_ready(core: Core, inbox: Inbox) -> bool:
+    return (inbox.weight > 0 or core.is_input_over()) and not _is_held(core)
+
+
+def _is_held(core: Core) -> bool:
+    """A pause would not do, since the inbox may have thousands of frames already."""
+    return core.is_held and not core.is_closed and core.ending != _STREAM_CLOSE
+
+
 def _take(core: Core, inbox: Inbox, max_bytes: int, is_iterating: bool) -> Any:
     require_stream(core)
+    if _is_held(core):
+        return NOTHING
     is_over = core.is_input_over()  # First: nothing is put once this is true.
     message = inbox.take(max_bytes)
     if inbox.claim_resumption():
@@ -83,6 +103,9 @@ def _take(core: Core, inbox: Inbox, max_bytes: int, is_iterating: bool) -> Any:
         if is_over:
             raise _end_of_input(core, is_iterating)
         return NOTHING
+    feeder = FEEDER.get()
+    if feeder is None or feeder() is not core:
+        mark_feeder(core)
     return message if not max_bytes or message else NOTHING  # A byte stream skips empty frames.
 
 
@@ -142,11 +165,17 @@ def _send(core: Core, item: Any) -> None:
 
 async def _wait_for_room(core: Core) -> None:
     require_output(core)
-    await wait_until(
-        core.open_outbox().senders,
-        lambda: core.is_output_over() or core.is_writable(),
-        core.ask_for_flush,  # Unflushed writes count too, and would never leave.
-    )
+    task = id(running_task())
+    if not core.is_owner():
+        waiting_senders[task] = lambda: not core.connection.writer.is_stalled
+    try:
+        await wait_until(
+            core.open_outbox().senders,
+            lambda: core.is_output_over() or core.is_writable(),
+            core.ask_for_flush,  # Unflushed writes count too, and would never leave.
+        )
+    finally:
+        waiting_senders.pop(task, None)
     require_output(core)
 
 

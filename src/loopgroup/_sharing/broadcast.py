@@ -9,12 +9,15 @@ from typing import Generic, Literal, Self, TypeVar
 from anyio import ClosedResourceError, EndOfStream, WouldBlock
 from anyio.abc import ObjectReceiveStream
 
+from .._bridge.lag import Feeder, Lag, current_feeder
 from .._bridge.parking_lot import ParkingLot
-from .._bridge.waiter import Waiter, checkpoint_in_memory, wake_all
+from .._bridge.waiter import Host, Waiter, checkpoint_in_memory, wake_all
 from .._checks import require_count
+from .._clock import monotonic
 from .._errors import SlowSubscriberError
 from .._interrupts import protected
 from .._locks import Lock
+from .pace import SAMPLE_EVERY, Pace, Sample
 
 T = TypeVar("T")
 
@@ -28,6 +31,9 @@ class _State(enum.Enum):
 
 class Broadcast(Generic[T]):
     """Gives each subscriber each item once, in one order for all. Any thread may use it.
+
+    If a channel's input is what is being published, that channel is paused while a subscriber
+    waits only for its own loop.
 
     Args:
         max_buffer_size: How many unread items each subscriber may have.
@@ -49,6 +55,10 @@ class Broadcast(Generic[T]):
         self._waiters = ParkingLot()
         self._unpublished: deque[T] = deque()
         self._is_publishing = self._is_closed = False
+        self._behind: set[Subscription[T]] = set()  # Channels are held back for these.
+        self._lag: Lag | None = None  # For as long as there are any.
+        self._samples: dict[Host, Sample] = {}  # By host.
+        self._sampled_at = 0.0
 
     @protected
     def subscribe(self) -> Subscription[T]:
@@ -65,6 +75,7 @@ class Broadcast(Generic[T]):
     def publish(self, item: T) -> None:
         """It never waits. Raises `anyio.ClosedResourceError` after `close()`."""
         dropped: list[T] = []  # Freed after the lock: a finalizer may publish.
+        feeder, is_fed_too_fast = current_feeder(), False
         with self._lock:
             if self._is_closed:
                 raise ClosedResourceError("this Broadcast is closed: publish before close()")
@@ -74,24 +85,89 @@ class Broadcast(Generic[T]):
                 self._is_publishing = True
                 try:
                     while self._unpublished:
-                        self._hand_out(self._unpublished.popleft(), dropped)
+                        oldest = self._unpublished.popleft()
+                        is_fed_too_fast |= self._hand_out(oldest, feeder, dropped)
                 finally:
                     self._is_publishing = False
-            waiters = self._waiters.pop_all()
+            waiters, lag = self._waiters.pop_all(), self._lag
         wake_all(waiters, 0)
+        if lag is not None:
+            if is_fed_too_fast and feeder is not None:
+                feeder.hold(lag)
+            self._end_lag_if_over()
 
-    def _hand_out(self, item: T, dropped: list[T]) -> None:
+    def _hand_out(self, item: T, feeder: Feeder | None, dropped: list[T]) -> bool:
+        """Return whether `feeder` has to be told to wait."""
+        half, must_tell = self._max_size // 2, False
         for subscription in list(self._subscriptions):
-            items = subscription._items
-            if len(items) < self._max_size:
-                items.append(item)
-            elif self._drops_oldest:
+            items, pace = subscription._items, subscription._pace
+            items.append(item)
+            if len(items) <= half:
+                continue
+            if feeder is not None and pace.host is not None and not pace.is_slow:
+                self._behind.add(subscription)
+                lag = self._lag = self._lag or Lag(self._look)
+                must_tell |= lag.add(feeder)
+                subscription._extra = min(subscription._extra + 1, lag.allowance)
+            if len(items) > self._max_size + subscription._extra:
+                self._trim(subscription, dropped)
+        return must_tell
+
+    def _trim(self, subscription: Subscription[T], dropped: list[T]) -> None:
+        """Bring it within max_buffer_size."""
+        items = subscription._items
+        while len(items) > self._max_size:
+            if self._drops_oldest:
                 dropped.append(items.popleft())
-                items.append(item)
                 subscription._dropped += 1
             else:
+                dropped.append(items.pop())
                 subscription._state = _State.CUT_OFF
                 self._subscriptions.pop(subscription, None)
+        self._stop_holding_for(subscription)
+
+    def _stop_holding_for(self, subscription: Subscription[T]) -> None:
+        """Call _end_lag_if_over() after releasing the lock."""
+        subscription._extra = 0
+        self._behind.discard(subscription)
+
+    def _end_lag_if_over(self) -> None:
+        with self._lock:
+            lag = self._lag
+            if lag is None or self._behind:
+                return
+            self._lag = None
+        lag.end()
+
+    def _look(self) -> None:
+        """Begin a sample of each host that has none under way."""
+        with self._lock:
+            if monotonic() < self._sampled_at + SAMPLE_EVERY:
+                return
+            self._sampled_at = monotonic()
+            lost = [sample for sample in self._samples.values() if sample.has_lost_host()]
+            paces: dict[Host, list[Pace]] = {}
+            for pace in [subscription._pace for subscription in self._behind]:
+                if pace.host is not None and pace.host not in self._samples:
+                    paces.setdefault(pace.host, []).append(pace)
+            fresh = {host: Sample(host, paces[host], self._end_sample) for host in paces}
+            self._samples.update(fresh)
+        for sample in lost:
+            self._end_sample(sample)
+        for sample in fresh.values():
+            sample.step()
+
+    @protected
+    def _end_sample(self, sample: Sample) -> None:
+        dropped: list[T] = []
+        with self._lock:
+            if self._samples.get(sample.host) is not sample:
+                return
+            del self._samples[sample.host]
+            sample.judge()
+            for subscription in [each for each in self._behind if each._pace.is_slow]:
+                self._trim(subscription, dropped)
+        self._end_lag_if_over()
 
     @protected
     def close(self) -> None:
@@ -100,8 +176,10 @@ class Broadcast(Generic[T]):
             self._is_closed = True
             for subscription in self._subscriptions:
                 subscription._state = _State.ENDED
+                self._stop_holding_for(subscription)
             self._subscriptions.clear()
             self._waiters.unpark_all()
+        self._end_lag_if_over()
 
     def __enter__(self) -> Self:
         return self
@@ -120,6 +198,8 @@ class Subscription(ObjectReceiveStream[T]):
         self._state = _State.OPEN
         self._waiters: set[Waiter] = set()
         self._dropped = 0
+        self._pace = Pace()
+        self._extra = 0  # Items that held channels have added, which count towards no limit.
 
     @property
     def dropped(self) -> int:
@@ -135,6 +215,7 @@ class Subscription(ObjectReceiveStream[T]):
     @protected
     async def receive(self) -> T:
         """Wait for an item. If this is cancelled, the item is left for the next call."""
+        self._pace.note_reader()
         await checkpoint_in_memory()
         while isinstance(taken := self._take(may_wait=True), Waiter):
             try:
@@ -149,8 +230,10 @@ class Subscription(ObjectReceiveStream[T]):
         with self._source._lock:
             self._state = _State.CLOSED
             self._source._subscriptions.pop(self, None)
+            self._source._stop_holding_for(self)
             unread, self._items = self._items, deque()
             waiters = list(self._waiters)
+        self._source._end_lag_if_over()
         unread.clear()
         wake_all(waiters, 0)
 
@@ -165,9 +248,15 @@ class Subscription(ObjectReceiveStream[T]):
 
     @protected
     def _take(self, *, may_wait: bool) -> tuple[T] | Waiter:
+        taken = self._take_or_enter(may_wait)
+        if self._source._lag is not None:  # A snapshot: whoever sets it later looks for itself.
+            self._source._end_lag_if_over()
+        return taken
+
+    def _take_or_enter(self, may_wait: bool) -> tuple[T] | Waiter:
         with self._source._lock:
             if self._items:
-                return (self._items.popleft(),)
+                return (self._pop(),)
             if self._state is _State.OPEN and may_wait:
                 waiter = self._source._waiters.enter()
                 self._waiters.add(waiter)
@@ -182,6 +271,14 @@ class Subscription(ObjectReceiveStream[T]):
             if self._state is _State.CLOSED:
                 raise ClosedResourceError("this subscription is closed: read it inside its block")
             raise WouldBlock if self._state is _State.OPEN else EndOfStream
+
+    def _pop(self) -> T:
+        item, source, pace = self._items.popleft(), self._source, self._pace
+        pace.taken += 1
+        if (pace.is_slow or self in source._behind) and len(self._items) <= source._max_size // 4:
+            pace.note_caught_up()
+            source._stop_holding_for(self)
+        return item
 
     @protected
     def _leave(self, waiter: Waiter) -> None:

@@ -18,6 +18,7 @@ BY_BACKLOG = 16  # Too many replies are unsent.
 BY_SENDFILE = 32  # An asyncio protocol could not answer what it got.
 BY_CLOSE = 64  # A close is waiting its turn, or for a protocol to write what it holds.
 BY_HELD_ERROR = 128  # What a decoder could not make sense of may be for start_tls().
+BY_LAG = 256  # Its input feeds a burst that one of our loops has yet to catch up with.
 
 # A paused connection stays registered until it holds this much, so that a brief pause costs no
 # system call. TLS may go on to the second limit, to find the records that a write waits for.

@@ -244,6 +244,9 @@ class Turn:
             self.waker.end_sleep()
         return timeout
 
+    def has_manual_time(self) -> bool:
+        return self._manual_time
+
     def read_clock(self) -> float:
         return self.now() if self._manual_time else monotonic()
 

@@ -85,6 +85,7 @@ class _Core(Core):
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection, copy_context())
+        self.is_marked = True  # So that it is never held back: nothing would run it again.
         self.received: deque[Any] = deque()
         self.failures: deque[BaseException] = deque()
 
