@@ -47,8 +47,8 @@ try:
     ]
     for _owner, _names in [
         (StockScope, ["_active", "_cancel_reason"]),
-        (TaskHandle, ["_coro", "_name", "_exception", "_cancel_scope", "_finished_event"]),
-        (TaskHandle, ["_run_coro", "_start_value"]),
+        (TaskHandle, ["_coro", "_name", "_exception", "_cancel_scope"]),  # Since anyio 4.14
+        (TaskHandle, ["_finished_event", "_run_coro", "_start_value"]),  # Since anyio 4.14
         *[(adapter, [slot, *members]) for adapter, slot, members in ADAPTERS],
     ]:
         attrgetter(*_names)(_owner)
@@ -120,6 +120,7 @@ def reason_of(stock_scope: Any) -> str:
 
 def new_task_handle(coroutine: Any, name: str, scope: Any, finished: Any) -> Any:
     """`TaskHandle()`, which would spend two microseconds on an import and two lookups."""
+    # Since anyio 4.14
     handle: Any = object.__new__(TaskHandle)
     handle._coro, handle._name, handle._exception = coroutine, name, None
     handle._cancel_scope, handle._finished_event = scope, finished
@@ -128,15 +129,18 @@ def new_task_handle(coroutine: Any, name: str, scope: Any, finished: Any) -> Any
 
 def handle_coroutine(handle: Any) -> Any:
     """What its task runs: the user's coroutine in the handle's scope, with the result noted."""
+    # Since anyio 4.14
     return handle._run_coro()
 
 
 def set_start_value(handle: Any, value: object) -> None:
+    # Since anyio 4.14
     handle._start_value = value
 
 
 def end_unstarted(handle: Any, error: BaseException) -> None:
     """A task that gets Task.cancel() before its first step never tells its handle."""
+    # Since anyio 4.14
     if not handle._finished_event.is_set():
         handle._coro.close()
         handle._exception = error

@@ -139,6 +139,7 @@ _detach = _probe(asyncio.Server, "_detach", _WAITS_LESS)
 
 def hold_clients_strongly(server: asyncio.Server) -> None:
     """Its loop does too, until they close. A WeakSet costs a sixth of a short connection."""
+    # Since Python 3.13
     if isinstance(clients := getattr(server, "_clients", None), weakref.WeakSet):
         server._clients = set(clients)  # type: ignore[attr-defined]
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
-_EAGER_CODE = getattr(getattr(asyncio, "eager_task_factory", None), "__code__", None)
+_eager_factory = getattr(asyncio, "eager_task_factory", None)  # Since Python 3.12
+_EAGER_CODE = getattr(_eager_factory, "__code__", None)
 
 MISSING = next(
     (f"Task.{name}" for name in ("_fut_waiter", "_must_cancel") if not hasattr(asyncio.Task, name)),
