@@ -36,6 +36,7 @@ nav:
           - backend.md
       - Networking:
           - services.md
+          - existing-servers.md
           - clients.md
           - channels.md
           - pipelines.md

@@ -1,5 +1,6 @@
 """What a type checker must infer, and refuse. Both report an `ignore` that was not needed."""
 
+import asyncio
 import socket
 import ssl
 from typing import assert_type
@@ -76,6 +77,8 @@ async def serving(group: EventLoopGroup, context: ssl.SSLContext, either: bool) 
     await group.serve_unix(wants_bytes, "path", messages=True)  # type: ignore
     await group.serve_socket(wants_messages, socket.socket(), messages=True)
     await group.serve_socket(wants_messages, socket.socket())  # type: ignore
+    await group.serve_per_loop(lambda sock: asyncio.start_server(print, sock=sock))
+    await group.serve_per_loop(lambda sock: sock.fileno())  # type: ignore
 
 
 def channels(channel: Channel) -> trio.abc.HalfCloseableStream:
