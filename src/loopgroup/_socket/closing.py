@@ -15,6 +15,8 @@ from .states import Event, Output
 
 CLOSE_TIMEOUT = 10.0
 _ACCEPTANCE_WAIT = 0.5
+# A peer that has stopped reading may still take this much, when the kernel probes its window.
+_PROBE_SIZE = 1024
 _LOOKS = 16  # At the peer's progress, in the time that it may stall.
 
 
@@ -91,7 +93,7 @@ class EndingTimer:
             deadline, seconds = self._limits[Limit.STALL]
             if progress.count is None and now >= deadline:  # Too late to tell, so start again.
                 progress.made_at = now
-            progress.look(now)
+            progress.look(now, 0 if connection.closing else _PROBE_SIZE)
             self._limits[Limit.STALL] = max(deadline, progress.made_at + seconds), seconds
         limit = next((each for each in Limit if self._limits.get(each, (inf,))[0] <= now), None)
         if limit is None:

@@ -20,9 +20,11 @@ class Progress:
         self.count: int | None = None
         self.made_at = now
 
-    def look(self, now: float) -> float:
-        """Return for how long the peer has taken nothing."""
-        before, self.count = self.count, self.measure()
-        if before is not None and before != self.count:
-            self.made_at = now
+    def look(self, now: float, noise: int = 0) -> float:
+        """Return for how long the peer has taken no more than `noise` bytes."""
+        count = self.measure()
+        if self.count is None:
+            self.count = count
+        elif abs(count - self.count) > noise:
+            self.count, self.made_at = count, now
         return now - self.made_at
