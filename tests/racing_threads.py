@@ -103,7 +103,7 @@ class Race:
             pass
         except Exception as error:
             # The repr() of asyncio's own datagram transport can trip over its closing.
-            if name != "__repr__" or not isinstance(target, asyncio.DatagramTransport):
+            if name != "__repr__" or not hasattr(target, "sendto"):
                 self.failures.append(f"{type(target)}.{name}: {error!r}")
 
 

@@ -1,6 +1,7 @@
 """The exceptions that loopgroup raises, and the logger for those nobody catches."""
 
 import logging
+from collections.abc import Callable
 from typing import TypeVar
 
 E = TypeVar("E", bound=BaseException)
@@ -63,3 +64,10 @@ def drop_tracebacks(error: BaseException | None) -> None:
         error.__traceback__ = None
         drop_tracebacks(error.__cause__)
         error = error.__context__
+
+
+def split_group(
+    group: BaseExceptionGroup[BaseException], matches: Callable[[BaseException], bool]
+) -> tuple[BaseException | None, BaseException | None]:
+    """For compiled modules. Before Python 3.13, split() takes only a function of Python's own."""
+    return group.split(lambda error: matches(error))

@@ -171,6 +171,11 @@ from process_apps import make, say
 async def watchdog():
     sys.exit(7)
 
+def leave(number, frame):
+    if "remove" not in frame.f_code.co_name and frame.f_code.co_name != "__del__":
+        sys.exit()
+    signal.setitimer(signal.ITIMER_REAL, 0.01)  # Python drops what is raised in a finalizer.
+
 async def answer(path):
     loop = asyncio.get_running_loop()
     if path == "task":
@@ -178,7 +183,8 @@ async def answer(path):
     elif path == "callback":
         loop.call_soon(sys.exit, "no licence")
     else:
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        signal.signal(signal.SIGTERM, leave)
+        signal.signal(signal.SIGALRM, leave)
 
 app = make(answer, shutdown=lambda: say("lifespan shut down"))
 """

@@ -6,6 +6,7 @@ import socket
 import ssl
 from collections.abc import Callable
 from contextvars import Context
+from functools import partial
 from logging import DEBUG
 
 import outcome
@@ -13,7 +14,7 @@ import outcome
 from .._channel.channel import Channel, core_of
 from .._channel.core import Core
 from .._channel.errors import is_peers_doing
-from .._errors import PeerError, logger
+from .._errors import PeerError, logger, split_group
 from .._loop.event_loop import EventLoop, thread_of
 from .._pipeline.order import STEP
 from .._selectors.contract import Addresses
@@ -244,5 +245,5 @@ class Client(Receiver):
 
 def _our_part(error: BaseException, serial: int) -> BaseException | None:
     if isinstance(error, BaseExceptionGroup):
-        return error.split(lambda leaf: is_peers_doing(serial, leaf))[1]
+        return split_group(error, partial(is_peers_doing, serial))[1]
     return None if is_peers_doing(serial, error) else error

@@ -11,6 +11,7 @@ import anyio
 
 from .._compat.anyio import SCOPE_MESSAGE, is_scope_cancellation
 from .._compat.asyncio import running_loop
+from .._errors import split_group
 from .._locks import Lock, is_interpreted
 from .._turn.callbacks import new_handle
 from .._turn.deadlines import Deadline
@@ -160,7 +161,7 @@ class Scope(Node):
                 return False
             self._caught = True
             return True
-        ours, rest = error.split(comes_from_scope)
+        ours, rest = split_group(error, comes_from_scope)
         if ours is None:
             return False
         self._caught = True
