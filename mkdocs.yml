@@ -63,3 +63,4 @@ nav:
   - Working on it:
       - architecture.md
       - contributing.md
+      - tested-promises.md

@@ -39,7 +39,8 @@ def test_the_reference_lists_the_public_names_and_no_others():
 
 
 def test_every_guarantee_cites_a_test_that_exists():
-    cited = set(re.findall(r"`(test_\w+)`", (ROOT / "docs" / "guarantees.md").read_text()))
+    pages = [(ROOT / "docs" / name).read_text() for name in ("guarantees.md", "tested-promises.md")]
+    cited = set(re.findall(r"`(test_\w+)`", "".join(pages)))
     sources = [*(ROOT / "tests").rglob("*.py"), *(ROOT / "compat").rglob("*.py")]
     defined = {name for file in sources for name in re.findall(r"def (test_\w+)", file.read_text())}
     assert cited and cited - defined == set()
