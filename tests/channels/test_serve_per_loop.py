@@ -348,6 +348,52 @@ async def test_a_new_connection_gets_a_moment_for_its_request(make_group, is_sec
         await draining
 
 
+async def test_a_handshake_neither_holds_up_a_librarys_shutdown_nor_ends_during_it(group):
+    may_leave = threading.Event()
+
+    @contextlib.asynccontextmanager
+    async def open_server(sock):
+        async with await streams(sock, ssl=server_context()):
+            yield
+            await until(may_leave.is_set)
+
+    async with serving(group.serve_per_loop, open_server) as server:
+        with dial(server) as sock:
+            draining = group.submit(server.drain)
+            try:
+                await until(lambda: server.statistics().accepted > server.statistics().connections)
+                assert is_cut_off(sock)
+            finally:
+                may_leave.set()
+        await draining
+
+
+async def test_a_drain_lets_a_connection_that_the_library_has_go_over_to_tls(make_group):
+    left = threading.Event()
+
+    async def upgrade(reader, writer):
+        writer.write(b"!")
+        await writer.start_tls(server_context())
+        await tell_loop(reader, writer)
+
+    @contextlib.asynccontextmanager
+    async def open_server(sock):
+        server = await asyncio.start_server(upgrade, sock=sock)
+        yield
+        server.close()
+        left.set()
+
+    async with make_group(1) as group, serving(group.serve_per_loop, open_server) as server:
+        with dial(server) as sock:
+            assert read_exactly(sock, 1) == b"!"
+            draining = group.submit(server.drain)
+            await until(left.is_set)
+            await group.run(anyio.wait_all_tasks_blocked)
+            with client_context().wrap_socket(sock, server_hostname="127.0.0.1") as secure:
+                assert ask(secure) == 0
+        await draining
+
+
 @linux_only
 @pytest.mark.parametrize("open_server", [streams, by_itself])
 async def test_a_drain_under_load_fails_no_client_that_has_connected(group, open_server):

@@ -95,8 +95,6 @@ class LibraryServer:
         finally:
             if self._failure is not None:  # Kept from the task group, which would wrap it.
                 raise self._failure
-        for client in list(self._clients):
-            client.abort_handshake()  # It would reach a server that has shut down.
         try:
             await self._service.ended.wait()
         except anyio.get_cancelled_exc_class():
@@ -151,6 +149,9 @@ class LibraryServer:
         with anyio.move_on_after(_FIRST_REQUEST):
             while self._awaits_requests() and not self._must_hurry.is_set():
                 await anyio.sleep(_POLL)
+        for client in list(self._clients):
+            # The library does not know of it, so its shutdown would miss it, or wait for it.
+            client.abort_handshake()
 
     # ---- Connections ----
 
@@ -177,7 +178,7 @@ class LibraryServer:
 class _Client:
     """One of a library's connections. Its loop's thread only, but for drain() and abort()."""
 
-    __slots__ = ("_connection", "_opened_at", "_others", "_registry")
+    __slots__ = ("_connection", "_first_tls", "_opened_at", "_others", "_registry")
 
     def __init__(self, registry: Registry, others: set[_Client]) -> None:
         self._registry = registry
@@ -187,6 +188,7 @@ class _Client:
         if connection is None:
             return self._registry.leave(None, False)
         self._connection = connection
+        self._first_tls = connection.writer.tls  # A later start_tls() is the library's own.
         self._opened_at = connection.turn.now()
         self._others.add(self)
         self._registry.join(self)
@@ -200,8 +202,7 @@ class _Client:
         self._connection.turn.jobs.post(self._connection.abort)
 
     def abort_handshake(self) -> None:
-        tls = self._connection.writer.tls
-        if tls is not None and not tls.is_established:
+        if self._first_tls is not None and not self._first_tls.is_established:
             self._connection.abort()
 
     def is_unanswered_since(self, time: float) -> bool:
