@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import contextvars
+import functools
 import socket
+import ssl
 import time
 
 import anyio
@@ -263,6 +266,74 @@ async def test_a_burst_that_the_input_cannot_account_for_keeps_the_bound(group, 
         assert [inbox.receive_nowait() for _ in range(8)] == [*range(8)]
         with pytest.raises(loopgroup.SlowSubscriberError):
             inbox.receive_nowait()
+
+
+@pytest.mark.parametrize("inherits", [False, True])
+@pytest.mark.parametrize("size, each_time", [(64, 1), (64, 3), (4, 1), (1, 3)])
+def test_a_source_that_no_pause_stops_keeps_no_hold(group, stack, inherits, size, each_time):
+    news, loop = loopgroup.Broadcast(size, slow="drop_oldest"), group.loops[0]
+    context = contextvars.Context()
+
+    def on_line(line):
+        nonlocal context
+        if line == b"go":
+            context = contextvars.copy_context() if inherits else context
+            for number in range(size // 2 + 1):
+                news.publish(number)
+
+    async def replace_each_item(inbox):
+        with inbox:
+            async for item in inbox:
+                for _ in range(each_time):
+                    context.run(news.publish, item)
+
+    stack.callback(loop.submit(replace_each_item, news.subscribe()).request_cancel)
+    feeder = Feeder(stack, loop, "task", on_line)
+    feeder.paste([b"go"])
+    block_until(lambda: feeder.count == 1)
+    feeder.paste([b"stop"])
+    block_until(lambda: feeder.count == 2)
+
+
+def test_a_subscriber_that_gains_on_another_source_is_waited_for(group, stack):
+    news, lines = loopgroup.Broadcast(16), numbered(20_000)
+
+    async def add_to_the_burst(inbox):
+        taken = []
+        with inbox:
+            while len(taken) < len(lines):
+                if (item := await inbox.receive()) is not None:
+                    taken.append(item)
+                    if len(taken) % 4 == 0:
+                        news.publish(None)
+        return taken
+
+    reading = group.loops[0].submit(add_to_the_burst, news.subscribe())
+    Feeder(stack, group.loops[0], "task that splits", news.publish).paste(lines)
+    assert reading.result(3 * BACKSTOP) == lines
+
+
+async def test_a_subscriber_that_waits_for_a_peers_handshake_is_slow(group, stack):
+    news, lines = loopgroup.Broadcast(64), [b"x" * 90] * 500
+    channel, _silent = member_on(stack, group.loops[1], set())
+    feeder = Feeder(stack, group.loops[0], "handler", news.publish)
+    options = {"server_side": False, "server_hostname": "localhost", "handshake_timeout": 600}
+    start_tls = functools.partial(channel.start_tls, ssl.create_default_context(), **options)
+    handshake = group.loops[1].submit(start_tls)
+    await group.loops[1].run(anyio.wait_all_tasks_blocked)
+
+    async def forward(inbox):
+        with inbox:
+            async for line in inbox:
+                await channel.stream().send(line * 100)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(forward, news.subscribe())
+        feeder.paste(lines)
+        await until(lambda: feeder.count == len(lines))
+        tasks.cancel_scope.cancel()
+    handshake.request_cancel()
+    await until(handshake.done)
 
 
 async def test_an_embedded_channel_is_never_held():

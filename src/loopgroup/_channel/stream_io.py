@@ -167,7 +167,7 @@ async def _wait_for_room(core: Core) -> None:
     require_output(core)
     task = id(running_task())
     if not core.is_owner():
-        waiting_senders[task] = lambda: not core.connection.writer.is_stalled
+        waiting_senders[task] = lambda: not _waits_for_peer(core)
     try:
         await wait_until(
             core.open_outbox().senders,
@@ -177,6 +177,11 @@ async def _wait_for_room(core: Core) -> None:
     finally:
         waiting_senders.pop(task, None)
     require_output(core)
+
+
+def _waits_for_peer(core: Core) -> bool:
+    tls = core.connection.writer.tls
+    return core.connection.writer.is_stalled or (tls is not None and not tls.is_established)
 
 
 def begin_sending(core: Core, is_exclusive: bool) -> None:

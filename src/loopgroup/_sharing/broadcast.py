@@ -105,11 +105,15 @@ class Broadcast(Generic[T]):
             if len(items) <= half:
                 continue
             if feeder is not None and pace.host is not None and not pace.is_slow:
-                self._behind.add(subscription)
                 lag = self._lag = self._lag or Lag(self._look)
                 must_tell |= lag.add(feeder)
+                if subscription._extra < lag.allowance or subscription not in self._behind:
+                    pace.expect_gain(len(items), self._max_size)
+                self._behind.add(subscription)
                 subscription._extra = min(subscription._extra + 1, lag.allowance)
             if len(items) > self._max_size + subscription._extra:
+                if subscription in self._behind:
+                    pace.note_outrun()
                 self._trim(subscription, dropped)
         return must_tell
 
@@ -278,6 +282,10 @@ class Subscription(ObjectReceiveStream[T]):
         if (pace.is_slow or self in source._behind) and len(self._items) <= source._max_size // 4:
             pace.note_caught_up()
             source._stop_holding_for(self)
+        elif source._behind and self in source._behind:
+            pace.check_gain(len(self._items), source._max_size)
+            if pace.is_slow:
+                source._stop_holding_for(self)
         return item
 
     @protected

@@ -20,10 +20,19 @@ _LONGEST_SAMPLE = 0.05  # Any more than this is the host's doing.
 class Pace:
     """How a subscriber keeps up. Any thread, holding its source's lock."""
 
-    __slots__ = ("_counted_at", "_debt", "_task_id", "host", "is_slow", "taken")
+    __slots__ = (
+        "_check_at",
+        "_counted_at",
+        "_debt",
+        "_task_id",
+        "_unread",
+        "host",
+        "is_slow",
+        "taken",
+    )
 
     def __init__(self) -> None:
-        self.taken = self._task_id = 0
+        self.taken = self._task_id = self._unread = self._check_at = 0
         self.is_slow = False
         self._debt = self._counted_at = 0.0
         self.host: Host | None = None
@@ -41,6 +50,22 @@ class Pace:
             self._debt += min(seconds, _LONGEST_SAMPLE)
             self._counted_at = monotonic()
             self.is_slow |= self._debt > _PATIENCE
+
+    def expect_gain(self, unread: int, margin: int) -> None:
+        """By when it has taken these and `margin` more, it should have fewer left than now."""
+        self._unread, self._check_at = unread, self.taken + unread + margin
+
+    def check_gain(self, unread: int, margin: int) -> None:
+        if self.taken < self._check_at:
+            return
+        if unread < self._unread:
+            self.expect_gain(unread, margin)
+        else:
+            self.note_outrun()
+
+    def note_outrun(self) -> None:
+        """A source that no pause stops keeps it behind, so a pause would never end."""
+        self.is_slow, self._debt, self._counted_at = True, _PATIENCE, monotonic()
 
     def note_caught_up(self) -> None:
         self._forgive(monotonic())
