@@ -135,6 +135,9 @@ def contexts():
     server, client = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.create_default_context()
     authority.issue_cert("127.0.0.1").configure_cert(server)
     authority.configure_trust(client)
+    # The threaded client of websockets reads and writes one SSL socket at once, and now and then
+    # stalls if a session ticket arrives meanwhile. It does so with the stock loop too.
+    server.num_tickets = 0
     return server, client
 
 
