@@ -6,7 +6,7 @@ import tempfile
 
 import anyio
 import pytest
-from anyio_suite import fetch_source
+from comparison import fetch_from_pypi
 
 import loopgroup
 
@@ -30,7 +30,7 @@ def main() -> int:
     anyio.create_memory_object_stream = loopgroup.create_memory_object_stream
     tally = Tally()
     with tempfile.TemporaryDirectory() as folder:
-        os.chdir(fetch_source(folder))
+        os.chdir(fetch_from_pypi("anyio", folder))
         options = [
             "-q",
             "-k",
