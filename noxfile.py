@@ -69,7 +69,9 @@ def has_commit(name):
 
 def run_tests(session, *arguments, **options):
     """What follows `--` on the command line replaces `arguments`."""
-    session.run("pytest", "-q", "-n", "auto", *(session.posargs or arguments), **options)
+    session.run(
+        "pytest", "-q", "-n", "auto", "--dist=worksteal", *(session.posargs or arguments), **options
+    )
 
 
 @nox.session

@@ -60,6 +60,12 @@ def anyio_backend(host):
     return host
 
 
+@pytest.fixture(autouse=True)
+def patient_standby(monkeypatch):
+    """On a loaded machine a loop may stand still for 80 ms, and lose its share of connections."""
+    monkeypatch.setattr("loopgroup._services.standby._LOOK_EVERY", 0.25)
+
+
 @pytest.fixture
 def make_group(selector):
     """Groups on the selector under test, which never wake unasked, so a lost wake-up hangs."""

@@ -396,7 +396,7 @@ def test_a_member_that_does_not_read_is_dropped_and_holds_nobody(group, stack, i
     assert channel not in members
 
 
-def test_a_members_loop_that_ends_leaves_no_hold(group, stack):
+def test_a_members_loop_that_ends_leaves_no_hold(group, stack, logs):
     members = loopgroup.ChannelGroup()
     member_on(stack, group.loops[1], members)
     feeder = Feeder(stack, group.loops[0], "task", lambda _: members.broadcast(bytes(1000)))
@@ -404,4 +404,5 @@ def test_a_members_loop_that_ends_leaves_no_hold(group, stack):
         feeder.paste(numbered(400))
         block_until(feeder.is_paused)
         group.loops[1].shutdown_gracefully(0, 0)
+        logs.wait_for("still busy at the shutdown timeout")
     block_until(lambda: feeder.count == 400)

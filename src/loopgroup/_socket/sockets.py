@@ -79,7 +79,8 @@ def accept(listener: Any, selector: Selector | None) -> tuple[socket.socket, Add
             return sock, prepare(sock, remote)
         family, kind = _family_of(listener), _type_of(listener)
         if family in _IP and selector is not None and selector.accept is not None:
-            if (taken := selector.accept(listener.fileno())) is None:
+            taken = selector.accept(listener.fileno())
+            if taken is None:
                 return None
             return socket.socket(family, kind | _NONBLOCK, listener.proto, taken[0]), taken[1]
         fd, remote = accept_descriptor(listener)
