@@ -341,7 +341,11 @@ class Pool:
             thread.join()
 
 
-_add_worker = protected(Pool.add_worker)
+@protected
+def _add_worker(pool: Pool, is_for_executor: bool) -> None:
+    pool.add_worker(is_for_executor)
+
+
 if is_interpreted(lambda: None):  # Compiled, it gives a signal's handler no chance to run.
     setattr(Pool, "submit", protected(getattr(Pool, "submit")))  # noqa: B009, B010
 
