@@ -13,7 +13,9 @@ if TYPE_CHECKING:  # These public types name each other.
     from .._channel.channel import Channel
 
 H = TypeVar("H", bound=ChannelHandler)
-Key: TypeAlias = ChannelHandler | type[ChannelHandler] | str
+Key: TypeAlias = (
+    "ChannelHandler | type[ChannelHandler] | str"  # Cython 3.2.2 cannot subscript type.
+)
 
 
 class Pipeline:
