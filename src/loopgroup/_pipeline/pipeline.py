@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # These public types name each other.
 
 H = TypeVar("H", bound=ChannelHandler)
 Key: TypeAlias = (
-    "ChannelHandler | type[ChannelHandler] | str"  # Cython 3.2.2 cannot subscript type.
+    "ChannelHandler | type[ChannelHandler] | str"  # Quoted for Cython 3.2.2.
 )
 
 
