@@ -79,6 +79,7 @@ BAD = set(re.findall(r"def (test_bad\w+)", SOURCE))
 
 def run_pytest(folder, *options):
     (folder / "test_it.py").write_text(SOURCE)
+    (folder / "pytest.ini").touch()  # Or it would find ours, if the folder is in the checkout.
     command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "--assert=plain"]
     command += ["-p", "anyio", "-p", "loopgroup", "--tb=no", *options]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
