@@ -13,9 +13,7 @@ if TYPE_CHECKING:  # These public types name each other.
     from .._channel.channel import Channel
 
 H = TypeVar("H", bound=ChannelHandler)
-Key: TypeAlias = (
-    "ChannelHandler | type[ChannelHandler] | str"  # Quoted for Cython 3.2.2.
-)
+Key: TypeAlias = "ChannelHandler | type[ChannelHandler] | str"  # Quoted for Cython 3.2.2.
 
 
 class Pipeline:
