@@ -181,7 +181,8 @@ async def test_a_slow_subscriber_is_cut_off_and_a_prompt_one_is_not(group, stack
         with pytest.raises(loopgroup.SlowSubscriberError):
             for _ in lines:
                 got.append(await inbox.receive())
-                await anyio.sleep(0.01)
+                # Far longer than a few turns of a loaded host, for which it would be excused.
+                await anyio.sleep(0.2 if feeder.count < len(lines) else 0)
     assert got == lines[: 8 if is_stuck else len(got)]
     assert await reading == lines
 
