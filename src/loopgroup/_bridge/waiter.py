@@ -211,6 +211,7 @@ class Waiter:
         # The waiting task's thread only.
         self._parked: Any = None
         self.woken = False
+        self.place = 0  # In no line yet, which a compiled field says by itself.
 
     def wait(self) -> Awaitable[Any]:
         if self.woken:
